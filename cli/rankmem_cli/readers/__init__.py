@@ -1,0 +1,1 @@
+"""Readers of logs and nvidia-smi output, as people really have them."""

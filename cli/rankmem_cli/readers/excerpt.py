@@ -1,0 +1,92 @@
+"""Cuts a stream of any size down to the passages worth parsing, in linear time and bounded memory.
+
+The start and the end are always kept, so most files are read whole. In between, only substring searches touch the
+text. Each keyword keeps its first passages and its last, so a flood of one message cannot crowd out another.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+HEAD_BYTES = 2 << 20
+TAIL_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class _Keyword:
+    text: bytes
+    margin_bytes: int
+    passages: int
+
+
+# A message has two keywords, so that it is found even when a line break falls inside one.
+_OOM = [_Keyword(text, 4096, 500) for text in (b"out of memory", b"tried to allocate")]
+_SIGNS = [
+    _Keyword(text, 2048, 50)
+    for text in (
+        *(b"_alloc_failed", b"outofmemory", b"out_of_memory", b"failed to cuda", b"nvml_success =="),
+        *(b"failed with oom", b"expandable_segments", b"first observed failure"),
+        *(b"oom_kill", b"oom-kill", b"killed", b"sigkill"),
+    )
+]
+_SMI = [_Keyword(text, 32768, 16) for text in (b"mib / ", b"fb memory usage", b"fb_memory_usage", b"memory.used")]
+_KEYWORDS = (*_OOM, *_SIGNS, *_SMI)
+_OVERLAP_BYTES = 3 * max(keyword.margin_bytes for keyword in _KEYWORDS)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    text: str
+    whole: bool
+    misses_ooms: bool  # there were too many messages to keep them all
+
+
+def take_excerpt(chunks: Iterable[bytes]) -> Excerpt:
+    passages: list[tuple[int, bytes]] = []  # each with its offset in the stream
+    latest: dict[_Keyword, tuple[int, bytes]] = {}
+    allowance = {keyword: keyword.passages for keyword in _KEYWORDS}
+    window, end = b"", 0
+    for chunk in chunks:
+        if end < HEAD_BYTES:
+            passages.append((end, chunk))
+        # Windows overlap, so a keyword at the edge of one is seen with its surroundings in the next.
+        window = window[-_OVERLAP_BYTES:] + chunk
+        end += len(chunk)
+        offset, lowered = end - len(window), window.lower()
+        for keyword in _KEYWORDS:
+            found = lowered.find(keyword.text, max(HEAD_BYTES - _OVERLAP_BYTES - offset, 0))
+            while found >= 0 and allowance[keyword]:
+                allowance[keyword] -= 1
+                passages.append(_around(window, offset, found, keyword.margin_bytes))
+                found = lowered.find(keyword.text, found + keyword.margin_bytes)
+            if found >= 0:
+                latest[keyword] = _around(window, offset, lowered.rfind(keyword.text), 4 * keyword.margin_bytes)
+    tail = window[-TAIL_BYTES:]
+    runs = _merged([*passages, *latest.values(), (end - len(tail), tail)])
+    whole = len(runs) == 1
+    text = b"\n".join(_without_cut_lines(runs)).decode(errors="replace")
+    return Excerpt(text, whole, misses_ooms=not whole and any(keyword in latest for keyword in _OOM))
+
+
+def _around(window: bytes, offset: int, position: int, margin: int) -> tuple[int, bytes]:
+    start = max(position - margin, 0)
+    return offset + start, window[start : position + 2 * margin]
+
+
+def _merged(passages: list[tuple[int, bytes]]) -> list[bytearray]:
+    runs, end = [bytearray()], 0
+    for start, data in sorted(passages):
+        if start > end:
+            runs.append(bytearray())
+        runs[-1] += data[max(end - start, 0) :]
+        end = max(end, start + len(data))
+    return runs
+
+
+def _without_cut_lines(runs: list[bytearray], longest_line: int = 1024) -> list[bytearray]:
+    """Drops the half lines beside each gap, where half a number would be misread."""
+    for run in runs[1:]:
+        del run[: run.find(b"\n", 0, longest_line) + 1]
+    for run in runs[:-1]:
+        if (last_break := run.rfind(b"\n", -longest_line)) >= 0:
+            del run[last_break:]
+    return runs

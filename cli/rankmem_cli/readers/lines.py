@@ -1,0 +1,128 @@
+"""Undoes what terminals, loggers, launchers and issue trackers do to a line of text.
+
+Every pattern's repeats are bounded, so time stays linear in the length of a line.
+"""
+
+import html
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_LINE_BREAK = re.compile(r"[\r\n\x85\u2028\u2029]|<br ?/?>|#012")
+_ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt"'/\\]))""")
+_ENTITY = re.compile(r"&(?:[a-z]{2,6}|#\d{1,6}|#x[0-9a-fA-F]{1,5});")
+_ANSI = re.compile(
+    r"(?:\x1b|\^\[|␛|←|\ufffd|#033|\\033|\\e)\[[0-9;?]{0,40}[A-Za-z]"
+    r"|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|\x1b\(B"
+    r"|\[\d{1,3}(?:;\d{1,3}){0,8}m(?![a-z]{0,8}\])"  # pasting often loses the escape byte itself
+)
+# torch 2.3 prints the device's number as a raw byte.
+_RAW_DEVICE = re.compile(r"(?<=GPU )[\x01-\x08](?= has)")
+_INVISIBLE = re.compile(r"[\x00\ufeff\u200b-\u200f\u2060\xad]")
+_PROGRESS_BAR = re.compile(r"\|[^|]{0,200}\| ?[\d.]{1,12}\w?/[\d.]{1,12}\w? \[[^\]]{0,200}\]")
+_ABOUT_MEMORY = re.compile(r"(?i)memory|alloc|[KMG]iB|kill")
+
+_PREFIX = re.compile(
+    r"""\s{0,200}(?:
+        [>│┃`] | [-*\#](?=\s) | E(?=\s{2})                      # quotes, frames, bullets, pytest
+      | \[(?i:rank)[ :=_]{0,2}(?P<rank>\d{1,6})(?:/\d{1,6})?\]:?
+      | (?P<speaker>
+            \[\d{1,6},(?P<mpi_rank>\d{1,6})\]<std(?:out|err)>:
+          | \([\w.\ -]{0,60}pid=\d{1,8}[^)]{0,80}\)             # Ray, vLLM
+          | \[[a-z]{1,12}\d{1,6}\]:                             # torchrun --tee
+          | \d{1,5}:(?=\s)                                      # srun --label
+          | (?:[a-z][a-z_.-]{0,40}\d[\w.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?=\s)  # pdsh
+          | [a-z][\w.-]{0,60}[-_]\d{1,3}\s{1,30}\|(?=\s)        # Compose
+        )
+      | \[(?!\d{1,3}\]\ )[^\[\]]{1,100}\]:?(?!\s?[,;])
+      | (?:\d{4}-)?\d\d-\d\d[T\ ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?(?=\s)(?:\ std(?:out|err)\ [FP])?
+      | (?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\b:?
+    )""",
+    re.VERBOSE,
+)
+_DEEPEST_PREFIX = 12
+
+
+class Line(NamedTuple):
+    text: str  # with no prefix, colour or padding
+    speaker: str  # the prefixes that tell one process's lines from another's; empty when there are none
+    rank: int | None
+    is_warning: bool
+
+
+def clean_lines(text: str) -> list[Line]:
+    lines = []
+    for raw in _LINE_BREAK.split(text):
+        for unescaped in _unescaped(raw) if "\\" in raw or '"' in raw else (raw,):
+            line = _without_prefixes(_plain(unescaped))
+            if line.text and not ("%|" in line.text and _is_progress_bar(line.text)):
+                lines.append(line)
+    return lines
+
+
+def _unescaped(line: str) -> list[str]:
+    """The lines inside a JSON record, a notebook's string or a Python repr."""
+    stripped = line.strip(" \t\ufeff").removesuffix(",")
+    if stripped.startswith(("{", '"', '["', "[{")):
+        try:
+            return list(_strings(json.loads(stripped)))
+        except (ValueError, RecursionError):
+            pass
+    return _unescaped_text(line)
+
+
+def _unescaped_text(line: str) -> list[str]:
+    # A Windows path in a table row has backslashes too, but no quotes.
+    if "\\" in line and ('"' in line or "'" in line or line.count("\\n") > 2 or "\\u001b" in line or "\\x1b" in line):
+        return _LINE_BREAK.split(_ESCAPE.sub(_escaped_character, line))
+    return [line]
+
+
+def _escaped_character(match: re.Match[str]) -> str:
+    if code := match[1] or match[2]:
+        return chr(int(code, 16))
+    return {"n": "\n", "r": "\n", "t": "\t"}.get(match[3], match[3])
+
+
+def _strings(value: object, prefix: str = "") -> Iterator[str]:
+    if isinstance(value, str):
+        for line in _LINE_BREAK.split(value):
+            yield from (prefix + inner for inner in _unescaped_text(line))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item, prefix)
+    elif isinstance(value, dict):
+        rank = str(value.get("rank"))
+        for key, item in value.items():
+            # Single words are the record's level, stream or time, and would land inside a wrapped message.
+            if key in ("log", "message", "msg") or not isinstance(item, str) or " " in item:
+                yield from _strings(item, f"[rank{rank}]: " if rank.isdecimal() else prefix)
+
+
+def _plain(line: str) -> str:
+    if "&" in line:
+        line = _ENTITY.sub(lambda match: html.unescape(match[0]), line)
+    if not (line.isascii() and line.isprintable()):
+        line = _RAW_DEVICE.sub(lambda match: str(ord(match[0])), _INVISIBLE.sub("", line))
+        line = line.replace("\xa0", " ").replace("\u202f", " ")
+    return _ANSI.sub("", line) if "[" in line or "\x1b" in line else line
+
+
+def _without_prefixes(text: str) -> Line:
+    speaker, rank, position = "", None, 0
+    for _ in range(_DEEPEST_PREFIX):
+        match = _PREFIX.match(text, position)
+        if not match or _ABOUT_MEMORY.search(match[0]):
+            break
+        position = match.end()
+        # torchrun's own tag, the local rank, comes first; the last is the global one.
+        if number := match["rank"] or match["mpi_rank"]:
+            rank = int(number)
+        if match["speaker"] or match["rank"]:
+            speaker += match["speaker"] or f"[{rank}]"
+    return Line(text[position:].strip(" \t│┃`"), speaker, rank, "warn" in text[:400].lower())
+
+
+def _is_progress_bar(text: str) -> bool:
+    return bool(_PROGRESS_BAR.search(text)) and not _ABOUT_MEMORY.search(text)

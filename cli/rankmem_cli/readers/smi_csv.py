@@ -1,0 +1,159 @@
+"""Reads `nvidia-smi --query-gpu` and `--query-compute-apps` CSV, also after a spreadsheet has saved it.
+
+Columns are named by the header, or by the command when it was pasted above rows with no header.
+"""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rankmem_cli.readers.lines import Line
+from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
+from rankmem_collector.analysis.findings import CardUse, ProcessUse
+
+_LONGEST_ROW = 4000
+_MOST_UNNAMED_CARDS = 16
+_COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ]['\"]?([\w.,]{1,1000})")
+_HEADER_LIKE = re.compile(r"(?i)memory[._ -]?(?:used|total|free)|used[_ -]?(?:gpu[_ -]?)?memory")
+_HEADING = re.compile(r"(.*?)(?:[\[(_ ]([KMG]?)i?B[\])]?)?", re.IGNORECASE)
+_UNLABELLED_ROW = re.compile(r"(?:^|, )\d{1,7} MiB, \d|, \d{1,7} MiB$")
+_COLUMNS = {
+    "index": "index",
+    "gpu": "index",
+    "timestamp": "time",
+    "name": "name",
+    "gpuname": "model",
+    "processname": "name",
+    "uuid": "uuid",
+    "gpuuuid": "uuid",
+    "pcibusid": "bus",
+    "gpubusid": "bus",
+    "memoryused": "used",
+    "memorytotal": "total",
+    "memoryfree": "free",
+    "memoryreserved": "reserved",
+    "pid": "pid",
+    "usedmemory": "used",
+    "usedgpumemory": "used",
+}
+
+
+@dataclass
+class _Table:
+    columns: list[str]  # empty for those that are not read
+    units: dict[str, str]
+    separator: str
+    rows: list[dict[str, str]] = field(default_factory=list)
+
+    def size(self, row: dict[str, str], column: str) -> int | None:
+        return read_size(row.get(column, ""), self.units.get(column, "M"))
+
+
+def read_csv(lines: Sequence[Line]) -> list[SmiSample]:
+    tables: list[_Table] = []
+    for line in lines:
+        if len(line.text) > _LONGEST_ROW:
+            continue
+        if _HEADER_LIKE.search(line.text) and (table := _header(line.text)):
+            tables.append(table)
+        elif tables and (row := _row(tables[-1], line.text)):
+            tables[-1].rows.append(row)
+    read = (_process_samples(table) if "pid" in table.columns else _card_samples(table) for table in tables)
+    return [sample for samples in read for sample in samples if sample.cards or sample.processes]
+
+
+def has_unlabelled_rows(lines: Sequence[Line]) -> bool:
+    return any(_UNLABELLED_ROW.search(line.text) for line in lines)
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([text.strip("|")], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    return [cell.strip().strip("'\"") for cell in cells]
+
+
+def _header(text: str) -> _Table | None:
+    if command := _COMMAND.search(text):
+        text = command[1]
+    separator = max(",;\t|", key=text.count)
+    table = _Table([], {}, separator)
+    for cell in _cells(text, separator):
+        heading = _HEADING.fullmatch(cell[:100])
+        column = _COLUMNS.get(re.sub(r"[^a-z]", "", heading[1].lower()), "") if heading else ""
+        table.columns.append(column if column not in table.columns else "")
+        if heading and heading[2] is not None:
+            table.units[column] = heading[2]
+    has_figures = any(character.isdecimal() for character in text) and len(table.columns) == 1
+    return table if {"used", "total", "free"} & set(table.columns) and not has_figures else None
+
+
+def _row(table: _Table, text: str) -> dict[str, str] | None:
+    cells = _cells(text, table.separator)
+    if table.columns[0] == "time" and len(cells) == len(table.columns) - 1:
+        cells.insert(0, "")  # it was taken for a log's prefix
+    if any(cells[len(table.columns) :]):
+        return None
+    row = dict(zip(table.columns, cells, strict=False))
+    sizes = [row[column] for column in ("used", "total", "free") if column in row]
+    complete = len(cells) >= max(place for place, column in enumerate(table.columns, 1) if column)
+    numbered = all(_number(row[column]) is not None for column in ("index", "pid") if column in row)
+    sized = any(read_size(cell) is not None or re.search(r"N/A|^\[.*\]$", cell) for cell in sizes)
+    return row if complete and numbered and sized else None
+
+
+def _number(cell: str) -> int | None:
+    match = re.fullmatch(r"(\d{1,10})(?:[.,]0{1,2})?", re.sub(r"[,. '](?=\d{3})", "", cell))
+    return int(match[1]) if match else None
+
+
+def _card_samples(table: _Table) -> Iterator[SmiSample]:
+    identity = next((column for column in ("index", "uuid", "bus") if column in table.columns), None)
+    sample, moment = SmiSample(), None
+    seen: set[str | None] = set()
+    for row in table.rows:
+        if identity:
+            repeats = row[identity] in seen
+        elif row.get("time"):  # the cards of one sample are stamped within milliseconds of each other
+            repeats = row["time"].partition(".")[0] != moment
+        else:
+            repeats = len(table.rows) > _MOST_UNNAMED_CARDS
+        if repeats or len(sample.cards) >= MOST_CARDS:
+            yield sample
+            sample, seen = SmiSample(), set()
+        seen.add(row.get(identity or "index"))
+        moment = row.get("time", "").partition(".")[0]
+        index = _number(row.get("index", ""))
+        index = len(sample.cards) if index is None else index
+        sample.cards.append(CardUse(index, row.get("name") or row.get("model"), *_used_and_total(table, row)))
+        sample.card_indices.update({row[column]: index for column in ("uuid", "bus") if column in row})
+    yield sample
+
+
+def _used_and_total(table: _Table, row: dict[str, str]) -> tuple[int | None, int | None]:
+    used, total, free, reserved = (table.size(row, column) for column in ("used", "total", "free", "reserved"))
+    if free is not None and used is None and total is not None:
+        used = max(total - free - (reserved or 0), 0)
+    elif free is not None and used is not None and total is None:
+        total = used + free + (reserved or 0)
+    return used, total
+
+
+def _process_samples(table: _Table) -> Iterator[SmiSample]:
+    sample = SmiSample()
+    seen: set[tuple[str, str | None, int]] = set()
+    for row in table.rows:
+        card, pid = row.get("uuid") or row.get("bus") or "", _number(row["pid"]) or 0
+        # With no card named, a PID that comes again at the same time is on another card.
+        key = (card, row.get("index"), pid)
+        if key in seen and (card or "index" in row or "time" in row):
+            yield sample
+            sample, seen = SmiSample(), set()
+        seen.add(key)
+        sample.processes.append(
+            ProcessUse(_number(row.get("index", "")), pid, row.get("name"), table.size(row, "used"))
+        )
+        sample.process_cards.append(card)
+    yield sample

@@ -1,0 +1,94 @@
+"""Reads nvidia-smi's default table, from any driver, whole or in part.
+
+Rows are known by their own shape, not by columns or headings, which pasting destroys.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankmem_cli.readers.lines import Line
+from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
+from rankmem_collector.analysis.findings import CardUse, ProcessUse
+
+_ROW = re.compile(
+    r"""(?P<banner>NVIDIA-SMI\s\d)
+    | (?<![^\s|])(?:
+        (?P<index>\d{1,2})\s(?P<model>[A-Za-z][^|\n]{1,50}?)\s(?:On|Off|WDDM|TCC|MCDM|N/A|ERR!)\*?
+            \s?(?:\|(?!\s?(?:\d+\s?Mi?B|N/A\s?/|\d+%|$))|[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:)
+      | (?P<used>\d{1,7}\s?Mi?B|N/A|ERR!)\s?/\s?(?P<total>\d{1,7}\s?Mi?B)
+            (?P<utilisation>\s?\|?\s?(?:\d{1,3}\s?%|N/A|ERR!)\s(?:Default|E\.|Exclusive|Prohibited))?
+      | (?P<gpu>\d{1,2})\s(?:(?:N/A|\d{1,2})\s(?:N/A|\d{1,2})\s)?(?P<pid>\d{1,8})\s(?P<type>[CGM](?:\+[CGM]){0,2})
+            (?P<program>\s[^|\n]{0,200}?)??\s(?P<memory>\d{1,20}\s?Mi?B|N/A|Not\sSupported|ERR!)(?=\s?\||\ ?$|\ \d)
+    )
+    | \|\s(?P<old_gpu>\d{1,2})\s(?P<old_pid>\d{1,8})\s(?P<old_program>[^|\s\d][^|\n]{0,200}?)
+        \s(?P<old_memory>\d{1,7}Mi?B)\s\|  # before driver 346 there was no Type
+    | (?P<section>MIG\sdevices:|[Pp]rocesses:)
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_TABLE_LIKE = re.compile(r"\||\dMi?B|\d Mi?B|N/A|:[0-9A-Fa-f]{2}\.\d")
+
+
+def read_tables(lines: Sequence[Line]) -> list[SmiSample]:
+    # Tables from several nodes may be interleaved, each line with its node's prefix.
+    texts: dict[str, list[str]] = {}
+    speaker = ""
+    for line in lines:
+        speaker = line.speaker or speaker
+        if _TABLE_LIKE.search(line.text) and "allocate" not in line.text:
+            texts.setdefault(speaker, []).append(" ".join(line.text.replace("\ufffd", " ").split()))
+    return [_numbered(sample) for rows in texts.values() for sample in _samples("\n".join(rows))]
+
+
+def _samples(text: str) -> list[SmiSample]:
+    samples = [SmiSample()]
+    awaits_memory = False  # a card's name comes a row above its memory
+    listed: set[tuple[int | None, int]] = set()
+
+    def begin_sample() -> None:
+        samples.append(SmiSample())
+        listed.clear()
+
+    for row in _ROW.finditer(text):
+        cards = samples[-1].cards
+        if row["total"] and awaits_memory:
+            cards[-1] = replace(cards[-1], used_bytes=read_size(row["used"]), total_bytes=read_size(row["total"]))
+        elif card := _card(row):
+            repeats = card.index is not None and any(card.index == other.index for other in cards)
+            if repeats or samples[-1].processes or len(cards) >= MOST_CARDS:
+                begin_sample()
+            samples[-1].cards.append(card)
+        elif process := _process(row):
+            if (process.gpu, process.pid) in listed:
+                begin_sample()
+            listed.add((process.gpu, process.pid))
+            samples[-1].processes.append(process)
+        elif row["banner"]:
+            begin_sample()
+        awaits_memory = bool(row["index"])
+    return [sample for sample in samples if sample.cards or sample.processes]
+
+
+def _card(row: re.Match[str]) -> CardUse | None:
+    if row["index"]:
+        return CardUse(int(row["index"]), row["model"])
+    # Of the memory rows with no name above them, only a card's has a utilisation; MIG's and BAR1's do not.
+    return CardUse(None, None, read_size(row["used"]), read_size(row["total"])) if row["utilisation"] else None
+
+
+def _process(row: re.Match[str]) -> ProcessUse | None:
+    if row["old_pid"]:
+        return ProcessUse(int(row["old_gpu"]), int(row["old_pid"]), row["old_program"], read_size(row["old_memory"]))
+    if not row["pid"]:
+        return None
+    program = (row["program"] or "").strip() or None
+    return ProcessUse(int(row["gpu"]), int(row["pid"]), program, read_size(row["memory"]), row["type"] == "G")
+
+
+def _numbered(sample: SmiSample) -> SmiSample:
+    """Numbers cards whose first row is missing by their place in the table."""
+    known = ((card.index - place) for place, card in enumerate(sample.cards) if card.index is not None)
+    first = max(next(known, 0), 0)
+    cards = [replace(card, index=first + at) if card.index is None else card for at, card in enumerate(sample.cards)]
+    return SmiSample(cards, sample.processes)

@@ -1,0 +1,117 @@
+"""Shows an explanation, for a person or as JSON."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+import click
+
+from rankmem_cli.readers.explanation import Explanation
+from rankmem_cli.readers.oom_log import OomEvent
+from rankmem_cli.views.plain import printable
+from rankmem_collector.analysis.wording import count, size
+
+_WIDEST = 120
+_PROCESSES_SHOWN = 3
+_TECHNIQUES = {"sharded_optimizer": "ZeRO 1 or 2", "sharded_parameters": "ZeRO-3 or FSDP", "cpu_offload": "CPU offload"}
+
+
+def as_text(explanation: Explanation) -> str:
+    diagnosis = explanation.diagnosis
+    has_cause = explanation.ooms or diagnosis.cause != "unknown"
+    headline = f"{diagnosis.cause}: {diagnosis.summary}" if has_cause else diagnosis.summary
+    evidence = [*_whereabouts(explanation), *diagnosis.evidence]
+    if diagnosis.needed_bytes:
+        evidence.append(f"It needed at least {size(diagnosis.needed_bytes)} more, for this request alone.")
+    sections = [
+        click.style(_wrapped(headline), bold=True),
+        _section("Evidence", evidence),
+        _section("Cards", _cards(explanation)),
+        _section("Findings", (f"{finding.name}: {finding.summary}" for finding in explanation.findings)),
+        _section("What to do", explanation.advice),
+        _section("What the text cannot tell", diagnosis.unknowns),
+        _section("Notes", explanation.notes),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def as_json(explanation: Explanation) -> dict[str, object]:
+    diagnosis = explanation.diagnosis
+    return {
+        "cause": diagnosis.cause,
+        "summary": diagnosis.summary,
+        "rank": explanation.diagnosed.rank if explanation.diagnosed else None,
+        "evidence": diagnosis.evidence,
+        "needed_bytes": diagnosis.needed_bytes,
+        "advice": explanation.advice,
+        "unknowns": diagnosis.unknowns,
+        "notes": explanation.notes,
+        "ooms": [_oom_json(event) for event in explanation.ooms],
+        "gpus": [asdict(card) for card in explanation.cards],
+        "processes": [asdict(process) for process in explanation.processes],
+        "findings": [{"name": one.name, "gpu": one.gpu, "summary": one.summary} for one in explanation.findings],
+    }
+
+
+def _oom_json(event: OomEvent) -> dict[str, object]:
+    figures = event.figures
+    return {
+        "rank": event.rank,
+        "device": event.device,
+        "source": figures.source,
+        "phase": event.setup.phase,
+        **{name: value for name, value in vars(figures).items() if name.endswith("_bytes")},
+        "others": [vars(process) for process in figures.others],
+    }
+
+
+def _whereabouts(explanation: Explanation) -> Iterator[str]:
+    event = explanation.diagnosed
+    if event is None:
+        return
+    if event.rank is not None or event.device is not None or event.setup.phase:
+        who = "The process" if event.rank is None else f"Rank {event.rank}"
+        where = "" if event.device is None else f" on its GPU {event.device}"
+        when = f", in the {event.setup.phase} phase" if event.setup.phase else ""
+        yield f"{who} failed{where}{when}."
+    if len(explanation.ooms) > 1:
+        yield f"This is one of {count(len(explanation.ooms), 'OOM message')}; --json lists them."
+    if event.setup.in_use:
+        names = (_TECHNIQUES.get(technique, technique.replace("_", " ")) for technique in sorted(event.setup.in_use))
+        yield f"The log shows these in use: {', '.join(names)}."
+
+
+def _cards(explanation: Explanation) -> Iterator[str]:
+    cards = {card.index: card for card in explanation.cards}
+    for index in dict.fromkeys([*cards, *(process.gpu for process in explanation.processes)]):
+        line = "Card not named" if index is None else f"GPU {index}"
+        if card := cards.get(index):
+            model = f" ({card.name})" if card.name else ""
+            line += f"{model}: {_size(card.used_bytes)} of {_size(card.total_bytes)}"
+        here = sorted(
+            (one for one in explanation.processes if one.gpu == index), key=lambda one: -(one.used_bytes or 0)
+        )
+        for process in here[:_PROCESSES_SHOWN]:
+            line += f"; PID {process.pid} {process.name or 'unnamed'} {_size(process.used_bytes)}"
+        yield line + (f"; {len(here) - _PROCESSES_SHOWN} more" if len(here) > _PROCESSES_SHOWN else "")
+
+
+def _size(size_bytes: int | None) -> str:
+    return "N/A" if size_bytes is None else size(size_bytes)
+
+
+def _section(title: str, items: Iterable[str]) -> str:
+    lines = [_wrapped(item, "  - ") for item in items]
+    return "\n".join([click.style(title, bold=True), *lines]) if lines else ""
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        max(min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST), 40),
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_long_words=False,  # settings stay whole, to be copied
+        break_on_hyphens=False,
+    )

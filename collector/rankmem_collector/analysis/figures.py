@@ -1,0 +1,107 @@
+"""What is known about one OOM. Every figure is optional, and unknown is None."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rankmem_collector.analysis.wording import GIB, MIB, size
+
+LARGEST_CONTEXT_BYTES = 2 * GIB
+SMALLEST_CONTEXT_BYTES = 50 * MIB
+
+Phase = Literal["loading", "forward", "backward", "optimizer", "evaluation", "generation"]
+Technique = Literal[
+    "expandable_segments",
+    "max_split_size",
+    "gradient_checkpointing",
+    "sharded_optimizer",  # ZeRO 1 or 2
+    "sharded_parameters",  # ZeRO 3 or FSDP, which shard the optimizer too
+    "cpu_offload",
+    "quantized_weights",
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the job runs, so that advice leaves out what is already on or cannot help."""
+
+    phase: Phase | None = None
+    in_use: frozenset[Technique] = frozenset()
+    unavailable: frozenset[Technique] = frozenset()
+
+    def could_add(self, technique: Technique) -> bool:
+        return technique not in self.in_use and technique not in self.unavailable
+
+
+@dataclass(frozen=True)
+class OtherProcess:
+    pid: int
+    used_bytes: int | None
+
+
+@dataclass(frozen=True)
+class OomFigures:
+    source: str = "allocator"  # or "host", or the library that failed outside the allocator: "NCCL", "cuBLAS", "CUDA"
+    requested_bytes: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    cap_bytes: int | None = None
+    private_pools_bytes: int | None = None
+    process_bytes: int | None = None  # this process's whole use of the card
+    others: tuple[OtherProcess, ...] = ()
+    beyond_any_card: bool = False  # torch gives no size for a request above 1 EB
+    refused_by_cap: bool = False  # torch itself blames the cap
+
+    @property
+    def held_bytes(self) -> int | None:
+        """What the allocator holds; cudaMallocAsync reports only the allocated part."""
+        return self.allocated_bytes if self.reserved_bytes is None else self.reserved_bytes
+
+    @property
+    def cached_bytes(self) -> int | None:
+        return _remainder(self.reserved_bytes, self.allocated_bytes)
+
+    @property
+    def non_torch_bytes(self) -> int | None:
+        return _remainder(self.process_bytes, self.held_bytes)
+
+    @property
+    def outside_bytes(self) -> int | None:
+        """Everything in use on the card but this process's allocator."""
+        return _remainder(_remainder(self.total_bytes, self.free_bytes), self.held_bytes)
+
+    @property
+    def others_bytes(self) -> int | None:
+        sizes = [process.used_bytes for process in self.others if process.used_bytes is not None]
+        return sum(sizes) if sizes else None
+
+    @property
+    def binding_cap_bytes(self) -> int | None:
+        """The cap, unless it is the whole card."""
+        if self.cap_bytes is not None and self.total_bytes and self.cap_bytes >= 0.995 * self.total_bytes:
+            return None
+        return self.cap_bytes
+
+    @property
+    def needed_bytes(self) -> int | None:
+        """How much more room would have let the request through."""
+        rooms = (self.free_bytes, _remainder(self.binding_cap_bytes, self.held_bytes))
+        return _remainder(self.requested_bytes, min((room for room in rooms if room is not None), default=None)) or None
+
+    @property
+    def stray_contexts(self) -> tuple[OtherProcess, ...]:
+        """Other processes that look like bare contexts: several, alike, and small beside this one."""
+        limit = min(LARGEST_CONTEXT_BYTES, (self.process_bytes or self.held_bytes or 0) // 2)
+        small = tuple(other for other in self.others if SMALLEST_CONTEXT_BYTES <= (other.used_bytes or 0) <= limit)
+        sizes = [other.used_bytes or 0 for other in small]
+        return small if len(small) >= 2 and min(sizes) >= 0.7 * max(sizes) else ()
+
+    def name_others(self, most: int = 3) -> str:
+        largest = sorted(self.others, key=lambda other: -(other.used_bytes or 0))[:most]
+        names = [f"PID {other.pid}" + (f" ({size(other.used_bytes)})" if other.used_bytes else "") for other in largest]
+        return ", ".join(names) + (f" and {len(self.others) - most} more" if len(self.others) > most else "")
+
+
+def _remainder(whole: int | None, part: int | None) -> int | None:
+    return None if whole is None or part is None else max(whole - part, 0)
