@@ -7,7 +7,7 @@ text. Each keyword keeps its first passages and its last, so a flood of one mess
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-HEAD_BYTES = 2 << 20
+HEAD_BYTES = 1 << 20
 TAIL_BYTES = 256 << 10
 
 
@@ -19,17 +19,19 @@ class _Keyword:
 
 
 # A message has two keywords, so that it is found even when a line break falls inside one.
-_OOM = [_Keyword(text, 4096, 500) for text in (b"out of memory", b"tried to allocate")]
+_OOM = [_Keyword(text, 4096, 300) for text in (b"out of memory", b"tried to allocate")]
 _SIGNS = [
     _Keyword(text, 2048, 50)
     for text in (
-        *(b"_alloc_failed", b"outofmemory", b"out_of_memory", b"failed to cuda", b"nvml_success =="),
+        *(b"_alloc_failed", b"outofmemory", b"out_of_memory", b"failed to cuda", b"r internal assert failed"),
         *(b"failed with oom", b"expandable_segments", b"first observed failure"),
         *(b"oom_kill", b"oom-kill", b"killed", b"sigkill"),
     )
 ]
 _SMI = [_Keyword(text, 32768, 16) for text in (b"mib / ", b"fb memory usage", b"fb_memory_usage", b"memory.used")]
 _KEYWORDS = (*_OOM, *_SIGNS, *_SMI)
+# Most chunks lack these stems, and then one search stands in for several.
+_STEMS = (b"fail", b"kill", b"memory")
 _OVERLAP_BYTES = 3 * max(keyword.margin_bytes for keyword in _KEYWORDS)
 
 
@@ -52,7 +54,10 @@ def take_excerpt(chunks: Iterable[bytes]) -> Excerpt:
         window = window[-_OVERLAP_BYTES:] + chunk
         end += len(chunk)
         offset, lowered = end - len(window), window.lower()
+        absent = [stem for stem in _STEMS if stem not in lowered]
         for keyword in _KEYWORDS:
+            if any(stem in keyword.text for stem in absent):
+                continue
             found = lowered.find(keyword.text, max(HEAD_BYTES - _OVERLAP_BYTES - offset, 0))
             while found >= 0 and allowance[keyword]:
                 allowance[keyword] -= 1

@@ -125,6 +125,8 @@ def _diagnose_without_oom(logs: list[OomLog], sample: SmiSample, findings: list[
     unknowns = ["How much of each card is live tensors and how much is cache, and how high use peaks between looks."]
     if sample.processes and not any(process.used_bytes for process in sample.processes):
         unknowns.append("What each process holds: Windows, WSL and some containers hide it.")
+    if blank := [str(card.index) for card in sample.cards if card.used_bytes is None or not card.total_bytes]:
+        unknowns.append(f"How full GPU {', '.join(blank)} is: a figure is missing or unreadable.")
     summary = f"No OOM message. nvidia-smi shows {count(len(findings), 'finding') if findings else 'nothing amiss'}."
     if all(card.used_bytes is None for card in sample.cards) and not sample.used_bytes:
         summary = "No OOM message, and nvidia-smi gives no figures for memory in use."

@@ -29,8 +29,10 @@ _START = re.compile(
     r"|(?P<HIP>hiperror:outofmemory|hiperroroutofmemory(?!inhttp))"
     # The last of these is torch failing to word its message, on MIG and Jetson.
     r"|(?P<mention>cudaoutofmemory(?![.:]?(?:triedtoallocate|allocationwas))|hipoutofmemory(?![.:]?triedtoallocate)"
-    r"|nvml_success==rinternalassertfailed)"
+    r"|nvml_success==rinternalassertfailed(?=.{0,200}cudacachingallocator))"
 )
+_END = re.compile(r"butunallocated|intotalbypytorch|bcached\)")
+_EXCEPTION_NAME = re.compile(r"(?:(?:torch\.(?:cuda\.)?)?outofmemory|runtime)error:(?:cuda|hip)?$")
 _BYTES_WANTED = re.compile(r"(?:alloc|allocasync|allocate)(\d{1,20})bytes")
 _NCCL_SPEAKER = re.compile(r":\d{1,8}:\d{1,8} \[(\d{1,3})\] ")
 _RANK_IN_LINE = re.compile(r"(?i)\[rank ?(\d{1,6})\]")
@@ -94,7 +96,7 @@ def read_oom_log(lines: Sequence[Line]) -> OomLog:
         setup = Setup(None, setup.in_use - {"expandable_segments"}, frozenset({"expandable_segments"}))
     messages = sorted((message for voice in voices for message in _messages(voice)), key=lambda one: one.line_number)
     # A mention with no figures is a title or an echo when the message itself is there too.
-    messages = [message for message in messages if message.kind != "mention"] or messages
+    messages = [one for one in messages if one.kind != "mention"] or [one for one in messages if _is_error(one, lines)]
     summary_ranks, root_cause_rank = _torchrun_summary(lines)
     return OomLog(
         events=list(_events(messages, lines, summary_ranks, setup)),
@@ -120,12 +122,19 @@ def _messages(voice: _Voice) -> Iterator[_Message]:
     for match, following in zip(starts, [*starts[1:], None], strict=False):
         start = match.start()
         end = min(start + _LONGEST_MESSAGE, following.start() if following else len(voice.text))
+        if last_clause := _END.search(voice.text, start, end):
+            end = last_clause.end()
         preceding = voice.text[max(previous, start - _LONGEST_TRACEBACK) : start]
         # The rank's prefix is on the line where the exception's name begins.
-        named = re.search(r"\w{0,20}error:(?:cuda|hip)?$", preceding[-30:])
-        line_number = voice.line_number(start - (len(named[0]) - named[0].rindex("error") if named else 0))
+        named = _EXCEPTION_NAME.search(preceding[-40:])
+        line_number = voice.line_number(start - (len(named[0]) if named else 0))
         yield _Message(line_number, match.lastgroup or "", voice.text[start:end], preceding)
         previous = start
+
+
+def _is_error(mention: _Message, lines: Sequence[Line]) -> bool:
+    """Whether the words report a failure, unlike those in a hint or a line of code."""
+    return mention.preceding.endswith("error:") or lines[mention.line_number].text.startswith(("CUDA out", "HIP out"))
 
 
 def _torchrun_summary(lines: Sequence[Line]) -> tuple[dict[int, int], int | None]:

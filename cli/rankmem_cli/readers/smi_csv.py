@@ -16,7 +16,7 @@ _LONGEST_ROW = 4000
 _MOST_UNNAMED_CARDS = 16
 _COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ]['\"]?([\w.,]{1,1000})")
 _HEADER_LIKE = re.compile(r"(?i)memory[._ -]?(?:used|total|free)|used[_ -]?(?:gpu[_ -]?)?memory")
-_HEADING = re.compile(r"(.*?)(?:[\[(_ ]([KMG]?)i?B[\])]?)?", re.IGNORECASE)
+_HEADING = re.compile(r"(.*?)(?:[\[(_ ]([KMG]?)(?:[_ ]?i)?[_ ]?B[\])]?)?", re.IGNORECASE)
 _UNLABELLED_ROW = re.compile(r"(?:^|, )\d{1,7} MiB, \d|, \d{1,7} MiB$")
 _COLUMNS = {
     "index": "index",
@@ -34,6 +34,8 @@ _COLUMNS = {
     "memoryfree": "free",
     "memoryreserved": "reserved",
     "pid": "pid",
+    "totalmemory": "total",
+    "freememory": "free",
     "usedmemory": "used",
     "usedgpumemory": "used",
 }
@@ -153,7 +155,7 @@ def _process_samples(table: _Table) -> Iterator[SmiSample]:
             sample, seen = SmiSample(), set()
         seen.add(key)
         sample.processes.append(
-            ProcessUse(_number(row.get("index", "")), pid, row.get("name"), table.size(row, "used"))
+            ProcessUse(_number(row.get("index", "")), pid, row.get("name") or None, table.size(row, "used"))
         )
         sample.process_cards.append(card)
     yield sample

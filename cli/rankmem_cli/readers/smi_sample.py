@@ -9,7 +9,9 @@ from rankmem_collector.analysis.wording import GIB, KIB, MIB
 MOST_CARDS = 64
 
 # nvidia-smi prints whole numbers, so a mark before three digits is a spreadsheet's grouping. Its "MB" is MiB.
-_SIZE = re.compile(r"(?:(\d{1,3}(?:[,. '’]\d{3}){1,4})|(\d{1,15}))(?:[.,](\d{1,2}))? ?(?:([KMG]?)i?B)?", re.IGNORECASE)
+_SIZE = re.compile(
+    r"(?:(\d{1,3}(?:[,. '’]\d{3}){1,4})|(\d{1,15}))(?:[.,](\d{1,9}))?(E[+-]?\d\d?)? ?(?:([KMG]?)i?B)?", re.IGNORECASE
+)
 _UNITS = {"": 1, "K": KIB, "M": MIB, "G": GIB}
 
 
@@ -31,8 +33,8 @@ def read_size(text: str, unit: str = "M") -> int | None:
     match = _SIZE.fullmatch(text.strip())
     if not match:
         return None
-    grouped, whole, decimals, own_unit = match.groups()
-    number = float(f"{whole or re.sub('[^0-9]', '', grouped) or 0}.{decimals or 0}")
+    grouped, whole, decimals, exponent, own_unit = match.groups()
+    number = float(f"{whole or re.sub('[^0-9]', '', grouped) or 0}.{decimals or 0}{exponent or ''}")
     size_bytes = round(number * _UNITS.get((unit if own_unit is None else own_unit).upper(), MIB))
     return size_bytes if size_bytes < 1 << 50 else None
 

@@ -35,7 +35,8 @@ def read_tables(lines: Sequence[Line]) -> list[SmiSample]:
     texts: dict[str, list[str]] = {}
     speaker = ""
     for line in lines:
-        speaker = line.speaker or speaker
+        if line.speaker or line.text.startswith("|"):  # any other line may be the rest of a wrapped row
+            speaker = line.speaker
         if _TABLE_LIKE.search(line.text) and "allocate" not in line.text:
             texts.setdefault(speaker, []).append(" ".join(line.text.replace("\ufffd", " ").split()))
     return [_numbered(sample) for rows in texts.values() for sample in _samples("\n".join(rows))]

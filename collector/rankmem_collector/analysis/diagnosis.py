@@ -94,10 +94,11 @@ def _taken_outside(figures: OomFigures, total: int) -> tuple[str, str] | None:
         return "non_torch", "This process held much of the card outside PyTorch's allocator."
     if strays >= max(needed, STRAY_SHARE * total, neighbours + unseen):
         return "stray_context", "Small CUDA contexts of other processes took the room that the request needed."
-    if neighbours >= max(needed, NEIGHBOUR_SHARE * total) or (large and figures.process_bytes is not None):
+    if neighbours >= max(needed, NEIGHBOUR_SHARE * total) or (large and neighbours > unseen):
         return "other_process", "Other processes held much of the card."
     if large:
-        return "other_process", "Much of the card was held outside this process's PyTorch allocator."
+        outside = "this process" if figures.process_bytes is not None else "this process's PyTorch allocator"
+        return "other_process", f"Much of the card was held outside {outside}."
     return None
 
 
@@ -111,7 +112,9 @@ def _is_fragmented(figures: OomFigures, requested: int, total: int, free: int) -
 def _evidence(figures: OomFigures) -> list[str]:
     def share(size_bytes: int) -> str:
         total = figures.total_bytes
-        return f"{size(size_bytes)} ({size_bytes / total:.0%} of the card)" if total else size(size_bytes)
+        if not total or size_bytes < 0.01 * total:
+            return size(size_bytes)
+        return f"{size(size_bytes)} ({size_bytes / total:.0%} of the card)"
 
     lines = []
     if figures.beyond_any_card:

@@ -89,7 +89,7 @@ def _stray_findings(strays: Sequence[ProcessUse]) -> Iterator[Finding]:
     for gpu, here in _by_card(strays).items():
         summary = (
             f"{_card_name(gpu)} loses {size(sum(map(_used, here)))} to "
-            f"{count(len(here), 'small context')} with the look of ranks that work on other cards."
+            f"{count(len(here), 'small context')}, as ranks that work on other cards leave behind."
         )
         yield Finding("stray_context", gpu, summary, BIND_EACH_RANK)
 
