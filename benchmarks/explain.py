@@ -14,9 +14,10 @@ from pathlib import Path
 OOM = (
     "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 3 has a total capacity of "
     "40.00 GiB of which 512.00 MiB is free. Including non-PyTorch memory, this process has 39.50 GiB memory in use. "
-    "Of the allocated memory 38.50 GiB is allocated by PyTorch, and 256.00 MiB is reserved by PyTorch but unallocated.\n"
+    "Of the allocated memory 38.50 GiB is allocated by PyTorch, "
+    "and 256.00 MiB is reserved by PyTorch but unallocated.\n"
 )
-STEP = "[rank{0}]: 2025-01-12 10:00:{0:02},120 INFO step {1} loss 2.{1} memory allocated 31.2GiB tokens/s 4{1}\n"
+STEP = "[rank{0}]: 2025-01-12 10:00:{0:02},120 INFO step {1} loss 2.{1} memory allocated 31.2GiB tok/s 4{1}\n"
 STEPS = "".join(STEP.format(step % 8, step) for step in range(5000))
 FILLERS = {
     "ordinary lines": STEPS,

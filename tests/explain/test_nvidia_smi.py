@@ -69,12 +69,14 @@ def test_mig_instances_are_not_cards(answer, memory, expected):
     assert (cards(result), processes(result)) == ([expected], [(0, 77, 870)])
 
 
-def test_windows_and_wsl_rows(answer):
-    result = answer(
+@pytest.mark.parametrize("line_end", ["\n", " "])
+def test_windows_and_wsl_rows(answer, line_end):
+    text = (
         "|  0  N/A  N/A  20  C+G  C:\\new tools\\run.exe  N/A  |\n|  0  N/A  N/A  21  C  /python3.10  N/A  |\n"
         "|  0  N/A  N/A  22  C+G  Insufficient Permissions  N/A  |\n|  0  N/A  N/A  23  G   N/A   N/A |\n"
         "|  0  24  C  python  Not Supported |\n|  0   Not Supported  |\n"
     )
+    result = answer(text.replace("\n|", line_end + "|"))
     assert processes(result) == [(0, pid, None) for pid in range(20, 25)]
     assert result["processes"][0]["name"] == "C:\\new tools\\run.exe"
 

@@ -7,8 +7,8 @@ text. Each keyword keeps its first passages and its last, so a flood of one mess
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-HEAD_BYTES = 1 << 20
-TAIL_BYTES = 256 << 10
+HEAD_BYTES = 384 << 10
+TAIL_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class _Keyword:
 
 
 # A message has two keywords, so that it is found even when a line break falls inside one.
-_OOM = [_Keyword(text, 4096, 300) for text in (b"out of memory", b"tried to allocate")]
+_OOM = [_Keyword(text, 4096, 250) for text in (b"out of memory", b"tried to allocate")]
 _SIGNS = [
     _Keyword(text, 2048, 50)
     for text in (
@@ -49,7 +49,7 @@ def take_excerpt(chunks: Iterable[bytes]) -> Excerpt:
     window, end = b"", 0
     for chunk in chunks:
         if end < HEAD_BYTES:
-            passages.append((end, chunk))
+            passages.append((end, chunk[: HEAD_BYTES - end]))
         # Windows overlap, so a keyword at the edge of one is seen with its surroundings in the next.
         window = window[-_OVERLAP_BYTES:] + chunk
         end += len(chunk)

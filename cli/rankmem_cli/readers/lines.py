@@ -52,10 +52,13 @@ class Line(NamedTuple):
 
 
 def clean_lines(text: str) -> list[Line]:
-    lines = []
+    lines, previous = [], Line("", "", None, False)
     for raw in _LINE_BREAK.split(text):
         for unescaped in _unescaped(raw) if "\\" in raw or '"' in raw else (raw,):
             line = _without_prefixes(_plain(unescaped))
+            if not previous.text and not line.speaker:  # a wrap left the prefix alone on its line
+                line = line._replace(speaker=previous.speaker, rank=previous.rank)
+            previous = line
             if line.text and not ("%|" in line.text and _is_progress_bar(line.text)):
                 lines.append(line)
     return lines

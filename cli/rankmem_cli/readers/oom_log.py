@@ -162,7 +162,7 @@ def _events(
         rank = summary_ranks.get(message.line_number, line.rank)
         if rank is None and (named := _RANK_IN_LINE.search(line.text, 0, 200)):
             rank = int(named[1])
-        nccl = _NCCL_SPEAKER.search(line.text, 0, 200)
+        nccl = _NCCL_SPEAKER.search(line.text, 0, 1000)
         thread = line.speaker + (nccl[0] if nccl else "")
         if message.text.startswith("cudafailure"):
             unsized[thread] = len(events)

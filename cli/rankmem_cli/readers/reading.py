@@ -1,7 +1,7 @@
 """Reads one file with every reader, since a log and nvidia-smi output are often pasted together."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankmem_cli.readers.decoding import Chunks
 from rankmem_cli.readers.excerpt import take_excerpt
@@ -11,6 +11,8 @@ from rankmem_cli.readers.smi_csv import has_unlabelled_rows, read_csv
 from rankmem_cli.readers.smi_query import read_queries
 from rankmem_cli.readers.smi_sample import SmiSample
 from rankmem_cli.readers.smi_table import read_tables
+
+_FIRST_OOMS, _LAST_OOMS = 9000, 1000
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,10 @@ def read(stream: io.BufferedIOBase) -> Reading:
     notes = []
     if chunks.damaged:
         notes.append("The compressed data breaks off; what comes before the break was read.")
-    if excerpt.misses_ooms:
+    too_many = len(log.events) > _FIRST_OOMS + _LAST_OOMS
+    if too_many:
+        log = replace(log, events=log.events[:_FIRST_OOMS] + log.events[-_LAST_OOMS:])
+    if too_many or excerpt.misses_ooms:
         notes.append("There are too many OOM messages to list: only the first and the last ones were read.")
     if len(samples) > 1 and not excerpt.whole:
         notes.append("The file is large: only its first and last nvidia-smi samples were read.")

@@ -14,12 +14,13 @@ from rankmem_collector.analysis.findings import CardUse, ProcessUse
 _ROW = re.compile(
     r"""(?P<banner>NVIDIA-SMI\s\d)
     | (?<![^\s|])(?:
-        (?P<index>\d{1,2})\s(?P<model>[A-Za-z][^|\n]{1,50}?)\s(?:On|Off|WDDM|TCC|MCDM|N/A|ERR!)\*?
+        (?P<index>\d{1,2})\s(?P<model>(?!N/A)[A-Za-z][^|\n]{1,50}?)\s(?:On|Off|WDDM|TCC|MCDM|N/A|ERR!)\*?
             \s?(?:\|(?!\s?(?:\d+\s?Mi?B|N/A\s?/|\d+%|$))|[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:)
       | (?P<used>\d{1,7}\s?Mi?B|N/A|ERR!)\s?/\s?(?P<total>\d{1,7}\s?Mi?B)
             (?P<utilisation>\s?\|?\s?(?:\d{1,3}\s?%|N/A|ERR!)\s(?:Default|E\.|Exclusive|Prohibited))?
       | (?P<gpu>\d{1,2})\s(?:(?:N/A|\d{1,2})\s(?:N/A|\d{1,2})\s)?(?P<pid>\d{1,8})\s(?P<type>[CGM](?:\+[CGM]){0,2})
-            (?P<program>\s[^|\n]{0,200}?)??\s(?P<memory>\d{1,20}\s?Mi?B|N/A|Not\sSupported|ERR!)(?=\s?\||\ ?$|\ \d)
+            (?P<program>\s[^|\n]{0,200}?(?:\n(?!\d+\s)[^|\n]{1,100}?)??)??  # it may wrap, but not into the next row
+            \s(?P<memory>\d{1,20}\s?Mi?B|N/A|Not\sSupported|ERR!)(?=\s?\||\ ?$|\ \d)
     )
     | \|\s(?P<old_gpu>\d{1,2})\s(?P<old_pid>\d{1,8})\s(?P<old_program>[^|\s\d][^|\n]{0,200}?)
         \s(?P<old_memory>\d{1,7}Mi?B)\s\|  # before driver 346 there was no Type
