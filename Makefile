@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv-oldest/bin
+PROTOS := $(wildcard proto/rankmem_proto/v1/*.proto)
+
+.PHONY: demo demo-live test test-gpu lint proto check-proto
+
+demo: .venv/.installed ## Play recorded jobs through the real services. Needs no GPU, torch or compiler.
+	$(BIN)/rankmem demo
+
+demo-live: .venv/.installed-test ## Watch a live torch pipeline on eight simulated cards.
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/gpusim/gpusim rankmem run -- \
+		torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 8 tests/jobs/pipeline.py --steps 30
+
+test: .venv/.installed-test
+	tests/install-programs
+	$(BIN)/pytest -n 3 --dist loadgroup
+
+test-gpu: .venv/.installed-test ## The tests that run torch's CUDA build, on this machine's real cards.
+	tests/install-programs
+	$(BIN)/pytest -m gpu --real-gpu
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv-oldest/.installed ## Generate with the oldest protoc, whose code loads on every runtime that we allow.
+	$(OLDEST)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
+
+check-proto: .venv-oldest/.installed
+	$(OLDEST)/python proto/check.py
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-%: pyproject.toml | .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-oldest/.installed: proto/oldest.txt
+	test -x $(OLDEST)/pip || $(PYTHON) -m venv .venv-oldest
+	$(OLDEST)/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,1 @@
+"""The protocol between probes, agents and collectors, and how its channels are set up."""

@@ -1,0 +1,116 @@
+from rankmem_proto.v1 import machine_pb2 as _machine_pb2
+from rankmem_proto.v1 import rank_pb2 as _rank_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
+    OUTCOME_PENDING: _ClassVar[Outcome]
+    OUTCOME_CAUGHT: _ClassVar[Outcome]
+    OUTCOME_FATAL: _ClassVar[Outcome]
+OUTCOME_UNSPECIFIED: Outcome
+OUTCOME_PENDING: Outcome
+OUTCOME_CAUGHT: Outcome
+OUTCOME_FATAL: Outcome
+
+class CollectorMessage(_message.Message):
+    __slots__ = ("sequence",)
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+
+class NodeReport(_message.Message):
+    __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    AGENT_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    MONOTONIC_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    agent_id: str
+    sequence: int
+    monotonic_seconds: float
+    at: float
+    cards: _machine_pb2.Cards
+    host: _machine_pb2.HostMemory
+    ranks: _containers.RepeatedCompositeFieldContainer[RankReport]
+    leaving: bool
+    def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
+
+class RankReport(_message.Message):
+    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    UNPROBED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_FIELD_NUMBER: _ClassVar[int]
+    OOMS_FIELD_NUMBER: _ClassVar[int]
+    EXIT_FIELD_NUMBER: _ClassVar[int]
+    identity: _rank_pb2.Identity
+    uid: int
+    user: str
+    pid: int
+    unprobed: bool
+    steps: int
+    cards: _containers.RepeatedCompositeFieldContainer[RankCard]
+    host_bytes: int
+    cgroup: _machine_pb2.HostMemory
+    ooms: _containers.RepeatedCompositeFieldContainer[OomEvent]
+    exit: Exit
+    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ...) -> None: ...
+
+class RankCard(_message.Message):
+    __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    GPU_INDEX_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATOR_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NON_TORCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRAY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIBLING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRAY_FIELD_NUMBER: _ClassVar[int]
+    gpu_uuid: str
+    gpu_index: int
+    allocator: _rank_pb2.Allocator
+    process_bytes: int
+    non_torch_bytes: int
+    capacity_bytes: int
+    stray_bytes: int
+    other_bytes: int
+    sibling_bytes: int
+    stray: bool
+    def __init__(self, gpu_uuid: _Optional[str] = ..., gpu_index: _Optional[int] = ..., allocator: _Optional[_Union[_rank_pb2.Allocator, _Mapping]] = ..., process_bytes: _Optional[int] = ..., non_torch_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., stray_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ..., sibling_bytes: _Optional[int] = ..., stray: bool = ...) -> None: ...
+
+class OomEvent(_message.Message):
+    __slots__ = ("oom", "outcome", "rank_card", "card")
+    OOM_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    RANK_CARD_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    oom: _rank_pb2.Oom
+    outcome: Outcome
+    rank_card: RankCard
+    card: _machine_pb2.Card
+    def __init__(self, oom: _Optional[_Union[_rank_pb2.Oom, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., rank_card: _Optional[_Union[RankCard, _Mapping]] = ..., card: _Optional[_Union[_machine_pb2.Card, _Mapping]] = ...) -> None: ...
+
+class Exit(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: int
+    def __init__(self, status: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,95 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class NvmlState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NVML_STATE_UNSPECIFIED: _ClassVar[NvmlState]
+    NVML_STATE_OK: _ClassVar[NvmlState]
+    NVML_STATE_ABSENT: _ClassVar[NvmlState]
+    NVML_STATE_FAILED: _ClassVar[NvmlState]
+    NVML_STATE_STUCK: _ClassVar[NvmlState]
+    NVML_STATE_STARTING: _ClassVar[NvmlState]
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_RANK: _ClassVar[Role]
+    ROLE_STRAY: _ClassVar[Role]
+    ROLE_OTHER: _ClassVar[Role]
+NVML_STATE_UNSPECIFIED: NvmlState
+NVML_STATE_OK: NvmlState
+NVML_STATE_ABSENT: NvmlState
+NVML_STATE_FAILED: NvmlState
+NVML_STATE_STUCK: NvmlState
+NVML_STATE_STARTING: NvmlState
+ROLE_UNSPECIFIED: Role
+ROLE_RANK: Role
+ROLE_STRAY: Role
+ROLE_OTHER: Role
+
+class Cards(_message.Message):
+    __slots__ = ("state", "error", "cards")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
+    state: NvmlState
+    error: str
+    cards: _containers.RepeatedCompositeFieldContainer[Card]
+    def __init__(self, state: _Optional[_Union[NvmlState, str]] = ..., error: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("uuid", "index", "name", "total_bytes", "used_bytes", "free_bytes", "driver_bytes", "holders", "changing")
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DRIVER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    CHANGING_FIELD_NUMBER: _ClassVar[int]
+    uuid: str
+    index: int
+    name: str
+    total_bytes: int
+    used_bytes: int
+    free_bytes: int
+    driver_bytes: int
+    holders: _containers.RepeatedCompositeFieldContainer[Holder]
+    changing: bool
+    def __init__(self, uuid: _Optional[str] = ..., index: _Optional[int] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., changing: bool = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("pid", "used_bytes", "graphics_only", "role", "process_id", "job_id", "uid", "user", "command")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRAPHICS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    used_bytes: int
+    graphics_only: bool
+    role: Role
+    process_id: str
+    job_id: str
+    uid: int
+    user: str
+    command: str
+    def __init__(self, pid: _Optional[int] = ..., used_bytes: _Optional[int] = ..., graphics_only: bool = ..., role: _Optional[_Union[Role, str]] = ..., process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ...) -> None: ...
+
+class HostMemory(_message.Message):
+    __slots__ = ("limit_bytes", "available_bytes")
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AVAILABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    limit_bytes: int
+    available_bytes: int
+    def __init__(self, limit_bytes: _Optional[int] = ..., available_bytes: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,154 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RankMessage(_message.Message):
+    __slots__ = ("identity", "sample", "oom", "goodbye", "ack_id")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    OOM_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    ACK_ID_FIELD_NUMBER: _ClassVar[int]
+    identity: Identity
+    sample: Sample
+    oom: Oom
+    goodbye: Goodbye
+    ack_id: int
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., oom: _Optional[_Union[Oom, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ack_id: _Optional[int] = ...) -> None: ...
+
+class AgentMessage(_message.Message):
+    __slots__ = ("poll", "ack_id", "refusal")
+    POLL_FIELD_NUMBER: _ClassVar[int]
+    ACK_ID_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    poll: Poll
+    ack_id: int
+    refusal: str
+    def __init__(self, poll: _Optional[_Union[Poll, _Mapping]] = ..., ack_id: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Poll(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("process_id", "job_id", "run_id", "rank", "world_size", "launcher", "program", "account", "namespace", "cards_hidden", "coordinates")
+    PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHER_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    ACCOUNT_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    CARDS_HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    COORDINATES_FIELD_NUMBER: _ClassVar[int]
+    process_id: str
+    job_id: str
+    run_id: str
+    rank: int
+    world_size: int
+    launcher: str
+    program: str
+    account: str
+    namespace: str
+    cards_hidden: bool
+    coordinates: _containers.RepeatedCompositeFieldContainer[Coordinate]
+    def __init__(self, process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., run_id: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., launcher: _Optional[str] = ..., program: _Optional[str] = ..., account: _Optional[str] = ..., namespace: _Optional[str] = ..., cards_hidden: bool = ..., coordinates: _Optional[_Iterable[_Union[Coordinate, _Mapping]]] = ...) -> None: ...
+
+class Coordinate(_message.Message):
+    __slots__ = ("axis", "index", "size")
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    axis: str
+    index: int
+    size: int
+    def __init__(self, axis: _Optional[str] = ..., index: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("steps", "allocators")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATORS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    allocators: _containers.RepeatedCompositeFieldContainer[Allocator]
+    def __init__(self, steps: _Optional[int] = ..., allocators: _Optional[_Iterable[_Union[Allocator, _Mapping]]] = ...) -> None: ...
+
+class Allocator(_message.Message):
+    __slots__ = ("device", "gpu_uuid", "device_total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "retries", "ooms", "allocated_turnover_bytes", "reserved_turnover_bytes", "new_peak_bytes", "high_bytes", "low", "step_end")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PEAK_ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    OOMS_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_TURNOVER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_TURNOVER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEW_PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIGH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    STEP_END_FIELD_NUMBER: _ClassVar[int]
+    device: int
+    gpu_uuid: str
+    device_total_bytes: int
+    cap_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_allocated_bytes: int
+    retries: int
+    ooms: int
+    allocated_turnover_bytes: int
+    reserved_turnover_bytes: int
+    new_peak_bytes: int
+    high_bytes: int
+    low: Level
+    step_end: Level
+    def __init__(self, device: _Optional[int] = ..., gpu_uuid: _Optional[str] = ..., device_total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., ooms: _Optional[int] = ..., allocated_turnover_bytes: _Optional[int] = ..., reserved_turnover_bytes: _Optional[int] = ..., new_peak_bytes: _Optional[int] = ..., high_bytes: _Optional[int] = ..., low: _Optional[_Union[Level, _Mapping]] = ..., step_end: _Optional[_Union[Level, _Mapping]] = ...) -> None: ...
+
+class Level(_message.Message):
+    __slots__ = ("allocated_bytes", "stranded_bytes")
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    allocated_bytes: int
+    stranded_bytes: int
+    def __init__(self, allocated_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ...) -> None: ...
+
+class Oom(_message.Message):
+    __slots__ = ("id", "at", "steps", "escaped", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ESCAPED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    at: float
+    steps: int
+    escaped: bool
+    device: int
+    requested_bytes: int
+    free_bytes: int
+    total_bytes: int
+    cap_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    stranded_bytes: int
+    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("exit_status",)
+    EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    exit_status: int
+    def __init__(self, exit_status: _Optional[int] = ...) -> None: ...
