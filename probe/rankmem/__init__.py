@@ -1,0 +1,27 @@
+"""The rankmem probe: reports this process's GPU memory to the agent on its node.
+
+It uses the standard library only, and does nothing until the job itself imports torch.
+"""
+
+from __future__ import annotations
+
+from rankmem import _imports
+
+__all__ = ["attach"]
+
+_attached = False
+
+
+def attach() -> None:
+    """Watches this process. Call it before or after importing torch, as often as you like; it never raises."""
+    global _attached  # noqa: PLW0603
+    if not _attached:
+        _attached = True
+        _imports.after_import("torch", _install_hooks)
+
+
+def _install_hooks(torch: object) -> None:
+    # Imported late, so that a Python that never loads torch pays almost nothing.
+    from rankmem import _hooks
+
+    _hooks.install(torch)

@@ -1,0 +1,121 @@
+"""Works out which job and rank a process is, from what its launcher left in the environment."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Mapping, NamedTuple
+
+# The launcher, then its variables for rank and size. The innermost launcher comes first: under `srun torchrun`
+# all of a node's workers share one SLURM_PROCID.
+_RANK_VARIABLES = (
+    ("env", "RANK", "WORLD_SIZE"),
+    ("mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("mpi", "PMI_RANK", "PMI_SIZE"),
+    ("mpi", "PALS_RANKID", "PMI_SIZE"),
+    ("mpi", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("mpi", "PMIX_RANK", "PMIX_SIZE"),
+)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_LOOPBACK = re.compile(r"localhost.*|127\..*|::1|0\.0\.0\.0|")
+
+
+class Process(NamedTuple):
+    """What the process knows of itself, besides its environment."""
+
+    host: str
+    family: str  # shared with its siblings under multiprocessing, and otherwise its own
+    spawn_index: int | None = None
+    group: tuple[int, int] | None = None  # rank and size in torch.distributed
+
+
+class Place(NamedTuple):
+    job_id: str
+    launcher: str
+    rank: int | None
+    world_size: int | None
+
+
+def resolve(env: Mapping[str, str], process: Process) -> Place:
+    launcher, rank, size = _launched_as(env, process)
+    if process.group is not None:
+        rank, size = process.group
+    job_id = env.get("RANKMEM_JOB_ID") or _job_id(env, process, launcher, size)
+    return Place(job_id, launcher, rank, size)
+
+
+def cards_hidden(env: Mapping[str, str]) -> bool:
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:  # Slurm sets it for each job that it gives cards to
+        return "SLURM_JOB_ID" in env or env.get("NVIDIA_VISIBLE_DEVICES") in ("none", "void")
+    return not re.match(r"\s*(\d|GPU-|MIG-)", visible)
+
+
+def _launched_as(env: Mapping[str, str], process: Process) -> tuple[str, int | None, int | None]:
+    if process.spawn_index is not None:
+        return "spawn", process.spawn_index, None
+    if "RANK" not in env and all(name in env for name in ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")):
+        # Lightning does not say how many ranks a node has, so later nodes wait for the process group.
+        rank = _number(env["LOCAL_RANK"]) if env["NODE_RANK"] == "0" else None
+        return "lightning", rank, _number(env["WORLD_SIZE"])
+    for launcher, rank_name, size_name in _RANK_VARIABLES:
+        rank = _number(env.get(rank_name))
+        if rank is not None:
+            return _env_launcher(env) if launcher == "env" else launcher, rank, _number(env.get(size_name))
+    return "python", None, None
+
+
+def _env_launcher(env: Mapping[str, str]) -> str:
+    if "TORCHELASTIC_RUN_ID" in env:
+        return "torchrun"
+    return "deepspeed" if "CROSS_SIZE" in env else "python"
+
+
+def _job_id(env: Mapping[str, str], process: Process, launcher: str, size: int | None) -> str:
+    scheduled = _scheduler_job(env)
+    if launcher == "torchrun":  # one allocation can hold unrelated torchruns
+        return f"{scheduled or launcher}-{_digest(*_torchrun_key(env, process))}"
+    if scheduled:
+        return scheduled
+    mpi_job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or env.get("PALS_APID")
+    if mpi_job:
+        return f"mpi-{_digest(mpi_job)}"
+    address, port = env.get("MASTER_ADDR", ""), env.get("MASTER_PORT", "")
+    distributed = bool(port) and (size or 1) > 1
+    if distributed and not _LOOPBACK.fullmatch(address):
+        return f"job-{_digest(address, port)}"
+    if env.get("RANKMEM_RUN_ID"):
+        return f"run-{_digest(env['RANKMEM_RUN_ID'])}"
+    if distributed and launcher != "spawn":
+        return f"job-{_digest(process.host, port)}"
+    return f"job-{_digest(process.host, process.family)}"
+
+
+def _scheduler_job(env: Mapping[str, str]) -> str | None:
+    slurm = env.get("SLURM_JOB_ID_HET_GROUP_0") or env.get("SLURM_JOB_ID")
+    if slurm:
+        return f"slurm-{slurm}.{env['SLURM_STEP_ID']}" if env.get("SLURM_STEP_ID") else f"slurm-{slurm}"
+    if env.get("LSB_JOBID"):
+        index = env.get("LSB_JOBINDEX", "0")
+        return f"lsf-{env['LSB_JOBID']}" + (f".{index}" if index != "0" else "")
+    return f"pbs-{env['PBS_JOBID']}" if env.get("PBS_JOBID") else None
+
+
+def _torchrun_key(env: Mapping[str, str], process: Process) -> list[str]:
+    run_id = env["TORCHELASTIC_RUN_ID"]
+    if _UUID.fullmatch(run_id):  # unique, and unlike the port it outlasts a restart
+        return [run_id]
+    # Otherwise it is "none" or hard-coded in a script.
+    key = [run_id, env.get("MASTER_ADDR", ""), env.get("MASTER_PORT", "")]
+    if env.get("GROUP_WORLD_SIZE", "1") == "1":
+        key += [process.host, env.get("RANKMEM_RUN_ID", "")]
+    return key
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:8]
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,9}", text) else None

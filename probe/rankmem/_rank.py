@@ -1,0 +1,156 @@
+"""This process as a rank: what the hooks have learned, and what the probe's thread reports of it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from rankmem import _identity, _process, _topology, _wire
+from rankmem._allocator import Allocators
+from rankmem._reporter import Reporter
+from rankmem._steps import StepCounter
+
+STEP_READ_SECONDS = 0.1  # a reading costs about 40 µs, so fast steps are not all read
+
+
+class Rank:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._pid = os.getpid()
+        self._id = os.urandom(8).hex()
+        self._steps = StepCounter(torch)
+        self._exit = _process.ExitWatch()
+        self._starting = threading.Lock()
+        self._reporter: Reporter | None = None
+        self._allocators: Allocators | None = None
+        self._group: tuple[int, int] | None = None
+        self._next_step_read = 0.0
+        self._oom_count = 0
+        self._last_oom: _wire.Oom | None = None
+        self._gone = False
+
+    # On the job's threads.
+
+    def cuda_initialised(self) -> None:
+        try:
+            self._allocators = Allocators(self._torch)  # raises under a pluggable allocator; NVML still sees the rank
+        finally:
+            self._start()
+
+    def group_joined(self, group: Any) -> None:
+        if group is not None:
+            self._group = group.rank(), group.size()
+            self._start()
+
+    def fraction_set(self, fraction: float, device: int) -> None:
+        if self._allocators is not None:
+            self._allocators.fractions[device] = fraction
+
+    def optimizer_stepped(self, optimizer: Any, caller: FrameType) -> None:
+        self._steps.note_call(optimizer, caller)
+        now = time.monotonic()
+        if now >= self._next_step_read:
+            self._next_step_read = now + STEP_READ_SECONDS
+            self._start()
+            if self._allocators is not None:
+                self._allocators.read_from_job(at_step_end=True)
+
+    def out_of_memory(self, device: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
+        if self._allocators is None or self._reporter is None:
+            return
+        self._oom_count += 1
+        total_bytes = self._allocators.totals_bytes[device]
+        self._last_oom = _wire.Oom(
+            id=f"{self._id}-{self._oom_count}",
+            at=time.time(),
+            steps=self._steps.count,
+            requested_bytes=requested_bytes,
+            free_bytes=free_bytes,
+            total_bytes=total_bytes,
+            cap_bytes=limit_bytes if limit_bytes < total_bytes else None,
+            reading=self._allocators.read(device),
+        )
+        self._exit.watch_sys_exit()
+        self._reporter.deliver(_wire.oom(self._last_oom))
+
+    def exiting(self) -> None:
+        if self._reporter is None or self._gone or os.getpid() != self._pid:
+            return
+        self._gone = True
+        try:
+            self._report_escape()
+            if self._allocators is not None:
+                self._allocators.read_from_job(at_step_end=False)
+        finally:
+            self._reporter.deliver(_wire.goodbye(self._exit.status()))
+            self._reporter.stop()
+
+    def abandon(self) -> None:
+        if self._reporter is not None:
+            self._reporter.abandon()
+
+    def _start(self) -> None:
+        if self._reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
+            self._reporter = Reporter(self)
+            _process.at_multiprocessing_exit(self.exiting)
+
+    # On the probe's thread.
+
+    def identity(self) -> bytes | None:
+        if _process.is_still_unpickling() or _process.is_helper():
+            return None
+        env = os.environ
+        process = _identity.Process(
+            host=socket.gethostname(),
+            family=str(_process.parent_pid() or self._pid),
+            spawn_index=_process.spawn_index(),
+            group=self._group,
+        )
+        return _wire.identity(
+            self._id,
+            _identity.resolve(env, process),
+            _topology.coordinates(),
+            run_id=env.get("RANKMEM_RUN_ID", ""),
+            program=_process.program(),
+            account=env.get("RANKMEM_ACCOUNT") or env.get("SLURM_JOB_ACCOUNT", ""),
+            namespace=env.get("RANKMEM_NAMESPACE") or env.get("POD_NAMESPACE", ""),
+            cards_hidden=_identity.cards_hidden(env),
+        )
+
+    def look(self) -> None:
+        if self._allocators is not None:
+            self._allocators.fold(look_for_new_cards=False)
+        self._report_escape()
+
+    def sample(self) -> bytes:
+        allocators = self._allocators
+        if allocators is None:
+            return _wire.sample(self._steps.count, None)
+        allocators.fold(look_for_new_cards=True)
+        message = _wire.sample(self._steps.count, allocators)
+        for window in allocators.windows.values():
+            window.restart()
+        return message
+
+    def reconnected(self) -> None:
+        # A restarted agent has forgotten an OOM whose outcome was still open.
+        oom = self._last_oom
+        if oom is not None and oom.steps == self._steps.count and self._reporter is not None:
+            self._reporter.post(_wire.oom(oom))
+
+    def _report_escape(self) -> None:
+        """Python notes an uncaught exception in sys.last_value, so the job's excepthook is left alone."""
+        oom = self._last_oom
+        if oom is None or oom.escaped or oom.steps != self._steps.count or self._reporter is None:
+            return
+        if any(_is_oom(error) for error in _process.uncaught_exceptions()):
+            self._last_oom = oom._replace(escaped=True)
+            self._reporter.post(_wire.oom(self._last_oom))
+
+
+def _is_oom(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any("out of memory" in arg for arg in error.args if isinstance(arg, str))

@@ -1,0 +1,174 @@
+"""The protobuf encoding of rankmem/v1/rank.proto, for a process that must not load protobuf."""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from rankmem._allocator import Allocators, Reading
+    from rankmem._identity import Place
+
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_TEXT_LIMIT = 200  # characters
+
+
+class Oom(NamedTuple):
+    id: str
+    at: float
+    steps: int
+    requested_bytes: int
+    free_bytes: int
+    total_bytes: int
+    cap_bytes: int | None
+    reading: Reading
+    escaped: bool = False
+
+
+class AgentMessage(NamedTuple):
+    poll: bool
+    ack_id: int | None
+    refused: bool
+
+
+def identity(
+    process_id: str,
+    place: Place,
+    coordinates: dict[str, tuple[int, int]],
+    *,
+    run_id: str,
+    program: str,
+    account: str,
+    namespace: str,
+    cards_hidden: bool,
+) -> bytes:
+    return _nested(
+        1,
+        _text(1, process_id),
+        _text(2, place.job_id),
+        _text(3, run_id),
+        _uint(4, place.rank),
+        _uint(5, place.world_size),
+        _text(6, place.launcher),
+        _text(7, program),
+        _text(8, account),
+        _text(9, namespace),
+        _uint(10, cards_hidden),
+        *(
+            _nested(11, _text(1, axis), _uint(2, at), _uint(3, size))
+            for axis, (at, size) in sorted(coordinates.items())
+        ),
+    )
+
+
+def sample(steps: int, allocators: Allocators | None) -> bytes:
+    cards = [_allocator(allocators, device) for device in allocators.windows] if allocators else []
+    return _nested(2, _uint(1, steps), *cards)
+
+
+def _allocator(allocators: Allocators, device: int) -> bytes:
+    window = allocators.windows[device]
+    latest = window.latest
+    return _nested(
+        2,
+        _uint(1, device),
+        _text(2, allocators.uuids[device]),
+        _uint(3, allocators.totals_bytes[device]),
+        _uint(4, allocators.cap_bytes(device)),
+        _uint(5, latest.allocated_bytes),
+        _uint(6, latest.reserved_bytes),
+        _uint(7, window.peak_bytes),
+        _uint(8, latest.retries),
+        _uint(9, latest.ooms),
+        _uint(10, latest.allocated_turnover_bytes),
+        _uint(11, latest.reserved_turnover_bytes),
+        _uint(12, window.new_peak_bytes),
+        _uint(13, window.high_bytes if window.low else None),
+        _level(14, window.low),
+        _level(15, window.step_end),
+    )
+
+
+def _level(field: int, reading: Reading | None) -> bytes:
+    return _nested(field, _uint(1, reading.allocated_bytes), _uint(2, reading.stranded_bytes)) if reading else b""
+
+
+def oom(event: Oom) -> bytes:
+    return _nested(
+        3,
+        _text(1, event.id),
+        _key(2, _FIXED64) + struct.pack("<d", event.at),
+        _uint(3, event.steps),
+        _uint(4, event.escaped),
+        _uint(5, event.reading.device),
+        _uint(6, event.requested_bytes),
+        _uint(7, event.free_bytes),
+        _uint(8, event.total_bytes),
+        _uint(9, event.cap_bytes),
+        _uint(10, event.reading.allocated_bytes),
+        _uint(11, event.reading.reserved_bytes),
+        _uint(12, event.reading.stranded_bytes),
+    )
+
+
+def goodbye(exit_status: int | None) -> bytes:
+    return _nested(4, _uint(1, exit_status))
+
+
+def with_ack_id(message: bytes, ack_id: int) -> bytes:
+    return message + _uint(15, ack_id)
+
+
+def agent_message(data: bytes) -> AgentMessage:
+    fields = _decode(data)
+    ack_id = fields.get(2)
+    return AgentMessage(poll=1 in fields, ack_id=ack_id if isinstance(ack_id, int) else None, refused=3 in fields)
+
+
+def _varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
+    return bytes(out)
+
+
+def _key(field: int, kind: int) -> bytes:
+    return _varint(field << 3 | kind)
+
+
+def _uint(field: int, value: int | None) -> bytes:
+    return b"" if value is None or value < 0 else _key(field, _VARINT) + _varint(min(value, (1 << 64) - 1))
+
+
+def _nested(field: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    return _key(field, _BYTES) + _varint(len(body)) + body
+
+
+def _text(field: int, value: str) -> bytes:
+    return _nested(field, value[:_TEXT_LIMIT].encode(errors="replace")) if value else b""
+
+
+def _decode(data: bytes) -> dict[int, int | bytes]:
+    """The last value of each field. Fields that a newer agent adds come out too, and are ignored."""
+    fields: dict[int, int | bytes] = {}
+    at = 0
+    while at < len(data):
+        key, at = _read_varint(data, at)
+        if key & 7 == _VARINT:
+            fields[key >> 3], at = _read_varint(data, at)
+            continue
+        length, at = _read_varint(data, at) if key & 7 == _BYTES else ({_FIXED64: 8, _FIXED32: 4}[key & 7], at)
+        fields[key >> 3] = data[at : at + length]
+        at += length
+    return fields
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] & 0x80:
+        value |= (data[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return value | data[at] << shift, at + 1
