@@ -1,0 +1,95 @@
+"""Reads the cards through a child process that can be abandoned (see nvml.py)."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+
+from google.protobuf.message import DecodeError
+
+from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1.machine_pb2 import Cards
+
+READ_WAIT_SECONDS = 0.5
+STUCK_SECONDS = 10.0
+ABANDON_SECONDS = 60.0
+RESTART_SECONDS = 5.0
+RESTART_WHEN_ABSENT_SECONDS = 60.0
+
+
+class CardSource:
+    def __init__(self) -> None:
+        self._child: asyncio.subprocess.Process | None = None
+        self._reading: asyncio.Task[Cards] | None = None
+        self._asked_at = self._restart_at = 0.0
+        self._no_figures = Cards(state=machine_pb2.NVML_STATE_STARTING)
+
+    async def read(self) -> Cards | None:
+        """None when NVML is only slow. A late answer is dropped, since the ranks' samples no longer go with it."""
+        if self._reading is not None and self._reading.done():
+            self._settle(self._reading.result())
+        if self._reading is None:
+            if time.monotonic() < self._restart_at:
+                return self._no_figures
+            self._asked_at = time.monotonic()
+            self._reading = asyncio.create_task(self._ask())
+            await asyncio.wait([self._reading], timeout=READ_WAIT_SECONDS)
+            if self._reading.done():
+                return self._settle(self._reading.result())
+        waited = time.monotonic() - self._asked_at
+        if waited > ABANDON_SECONDS:
+            self._kill()  # no other starts until it has gone, or blocked children would pile up
+        if waited > STUCK_SECONDS:
+            return Cards(state=machine_pb2.NVML_STATE_STUCK, error="a call into the driver has not returned")
+        return None if self._no_figures.state == machine_pb2.NVML_STATE_OK else self._no_figures
+
+    async def close(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+        self._kill()
+        if self._child is not None:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._child.communicate(), 1)
+
+    def _settle(self, cards: Cards) -> Cards:
+        self._reading = None
+        self._no_figures = Cards(state=cards.state, error=cards.error)
+        if cards.state != machine_pb2.NVML_STATE_OK:
+            absent = cards.state == machine_pb2.NVML_STATE_ABSENT
+            self._restart_at = time.monotonic() + (RESTART_WHEN_ABSENT_SECONDS if absent else RESTART_SECONDS)
+        return cards
+
+    async def _ask(self) -> Cards:
+        try:
+            child = self._child = self._child or await _start_child()
+            assert child.stdin and child.stdout
+            child.stdin.write(b"?")
+            length = int.from_bytes(await child.stdout.readexactly(4), "big")
+            cards = Cards.FromString(await child.stdout.readexactly(length))
+        except (OSError, asyncio.IncompleteReadError, DecodeError):
+            cards = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
+        if cards.state != machine_pb2.NVML_STATE_OK and self._child is not None:
+            self._kill()
+            await self._child.communicate()
+            self._child = None
+        return cards
+
+    def _kill(self) -> None:
+        if self._child is not None and self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._child.pid, signal.SIGKILL)  # Process.kill() would reap it behind asyncio's back
+
+
+async def _start_child() -> asyncio.subprocess.Process:
+    return await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-m",
+        "rankmem_agent.nvml",
+        cwd="/",  # -m would import from the working folder first
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+        start_new_session=True,  # out of reach of the terminal's Ctrl-C; it ends when its input does
+    )

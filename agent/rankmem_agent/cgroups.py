@@ -1,0 +1,57 @@
+"""Memory limits from cgroups, v1 and v2."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankmem_proto.v1.machine_pb2 import HostMemory
+
+_NO_LIMIT_BYTES = 1 << 60  # v1 spells "none" as a number near 2**63
+
+
+@dataclass(frozen=True)
+class _Files:
+    limit: str
+    usage: str
+    page_cache: tuple[str, str]
+
+
+_V1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_V2 = _Files("memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+class Cgroups:
+    def __init__(self, proc: Path = Path("/proc"), mount: Path = Path("/sys/fs/cgroup")) -> None:
+        self._proc = proc
+        self._mount = mount
+
+    def path_of(self, pid: int) -> str | None:
+        """The process's memory cgroup, as a folder."""
+        try:
+            lines = (self._proc / str(pid) / "cgroup").read_text(errors="replace").splitlines()
+        except OSError:
+            return None
+        paths = {name: path for line in lines for _, names, path in [line.split(":", 2)] for name in names.split(",")}
+        if "memory" in paths:
+            return str(self._mount / "memory") + paths["memory"]
+        return str(self._mount) + paths[""] if "" in paths else None
+
+    def tightest(self, path: str) -> HostMemory | None:
+        """Schedulers put the limit on an ancestor, so each is looked at."""
+        folders = [Path(path), *Path(path).parents]
+        limits = [memory for folder in folders if folder.is_relative_to(self._mount) and (memory := _read(folder))]
+        return min(limits, key=lambda memory: memory.available_bytes, default=None)
+
+
+def _read(folder: Path) -> HostMemory | None:
+    for files in (_V2, _V1):
+        try:
+            limit = (folder / files.limit).read_text().strip()
+            if limit == "max" or int(limit) >= _NO_LIMIT_BYTES:
+                return None
+            usage_bytes = int((folder / files.usage).read_text())
+            stat = dict(line.split()[:2] for line in (folder / "memory.stat").read_text().splitlines())
+            needed_bytes = max(0, usage_bytes - sum(int(stat.get(name, 0)) for name in files.page_cache))
+        except (OSError, ValueError):
+            continue
+        return HostMemory(limit_bytes=int(limit), available_bytes=max(0, int(limit) - needed_bytes))
+    return None

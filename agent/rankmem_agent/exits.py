@@ -1,0 +1,63 @@
+"""Waits for a process that is not our child, and gets its exit status where the kernel tells it."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import struct
+from pathlib import Path
+
+_POLL_SECONDS = 0.25
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
+_PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, and the wait status
+_STATE, _THREADS, _STARTED, _WAIT_STATUS = 0, 17, 19, 49  # in /proc/PID/stat, after the command
+
+
+async def exit_of(pid: int) -> int | None:
+    """The exit status, or minus the signal; None when it cannot be known."""
+    try:
+        pidfd = os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        return await _poll_for_exit(pid)
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+    loop.add_reader(pidfd, ended.set)
+    try:
+        await ended.wait()
+        status = _status_of_zombie(_stat(pid))
+        return _status_after_reaping(pidfd) if status is None else status
+    finally:
+        loop.remove_reader(pidfd)
+        os.close(pidfd)
+
+
+async def _poll_for_exit(pid: int) -> int | None:
+    first = now = _stat(pid)
+    while first and now and now[_STARTED] == first[_STARTED]:  # a new start time is a reused PID
+        if now[_STATE] == b"Z" and now[_THREADS] == b"1":
+            return _status_of_zombie(now)
+        await asyncio.sleep(_POLL_SECONDS)
+        now = _stat(pid)
+    return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def _status_of_zombie(stat: list[bytes]) -> int | None:
+    # Another user's process reads 0 here whatever happened, so only a failure can be believed.
+    if len(stat) > _WAIT_STATUS and stat[_STATE] == b"Z" and stat[_WAIT_STATUS] != b"0":
+        return os.waitstatus_to_exitcode(int(stat[_WAIT_STATUS]))
+    return None
+
+
+def _status_after_reaping(pidfd: int) -> int | None:
+    with contextlib.suppress(OSError):
+        mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
+        if mask & _PIDFD_INFO_EXIT:
+            return os.waitstatus_to_exitcode(status)
+    return None

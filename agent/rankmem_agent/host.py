@@ -1,0 +1,106 @@
+"""Host memory and processes, through psutil."""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+from rankmem_agent import peers, unprobed
+from rankmem_agent.cgroups import Cgroups
+from rankmem_proto.v1.machine_pb2 import HostMemory
+from rankmem_proto.v1.observation_pb2 import HostProcess
+
+CHILDREN_SECONDS = 5.0
+CHILDREN_CPU_SHARE = 0.002  # measuring children walks their page tables, so it is done less often where that is slow
+
+
+@dataclass
+class _Known:
+    process: psutil.Process
+    constants: HostProcess
+    cgroup: str | None
+    children_bytes: int = 0
+
+
+class HostSource:
+    def __init__(self, node: str, cgroups: Cgroups) -> None:
+        self._node = node
+        self._cgroups = cgroups
+        self._known: dict[int, _Known] = {}
+        self._children_due = 0.0
+
+    def read(self, pids: Iterable[int]) -> tuple[HostMemory, list[HostProcess]]:
+        self._known = {pid: known for pid in pids if (known := self._know(pid))}
+        if self._known and time.monotonic() >= self._children_due:
+            self._measure_children()
+        limits = {path: self._cgroups.tightest(path) for path in {k.cgroup for k in self._known.values()} if path}
+        processes = []
+        for known in self._known.values():
+            with contextlib.suppress(psutil.Error):
+                own_bytes = known.process.memory_info().rss
+                process = HostProcess(cgroup=limits.get(known.cgroup or ""))
+                process.MergeFrom(known.constants)
+                if own_bytes:  # a dying process reads 0
+                    process.host_bytes = own_bytes + known.children_bytes
+                processes.append(process)
+        memory = psutil.virtual_memory()
+        return HostMemory(limit_bytes=memory.total, available_bytes=memory.available), processes
+
+    def _know(self, pid: int) -> _Known | None:
+        known = self._known.get(pid)
+        if known is not None and known.process.is_running():
+            return known
+        try:
+            process = psutil.Process(pid)
+            uid, cgroup = process.uids().real, self._cgroups.path_of(pid)
+            constants = HostProcess(
+                pid=pid,
+                started_at=process.create_time(),
+                uid=uid,
+                user=peers.user_name(uid),
+                command=_command(process),
+                ancestors=[parent.pid for parent in process.parents()],
+                identity=unprobed.guess_identity(process, cgroup or "", self._node),
+            )
+        except psutil.Error:
+            return None
+        return _Known(process, constants, cgroup)
+
+    def _measure_children(self) -> None:
+        started = time.thread_time()
+        children: dict[int, list[psutil.Process]] = defaultdict(list)
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.pid not in self._known:  # Lightning's first rank is the parent of the others
+                    children[process.ppid()].append(process)
+        for pid, known in self._known.items():
+            family = children.pop(pid, [])
+            for member in family:
+                family.extend(children.pop(member.pid, []))
+            known.children_bytes = sum(_own_bytes(member) for member in family)
+        self._children_due = time.monotonic() + max(
+            CHILDREN_SECONDS, (time.thread_time() - started) / CHILDREN_CPU_SHARE
+        )
+
+
+def _own_bytes(child: psutil.Process) -> int:
+    """A forked worker shares most of its pages with the rank, and they are counted there."""
+    with contextlib.suppress(psutil.Error):
+        try:
+            return child.memory_full_info().uss
+        except psutil.AccessDenied:  # another user's: this counts the pages that it shares with the rank again
+            memory = child.memory_info()
+            return memory.rss - memory.shared
+    return 0
+
+
+def _command(process: psutil.Process) -> str:
+    """Arguments can hold secrets, so only the program is kept, with its script if it is Python."""
+    words = " ".join(process.cmdline()[:1]).split()[:1] or [process.name()]
+    if "python" in os.path.basename(words[0]):
+        words += [word for word in process.cmdline()[1:3] if word.endswith(".py") and not word.startswith("-")][:1]
+    return " ".join(os.path.basename(word) for word in words).encode(errors="replace").decode()[:100]

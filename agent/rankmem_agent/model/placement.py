@@ -1,0 +1,63 @@
+"""Which cards a rank is on, and on which of them it computes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankmem_agent.model.allocator import AllocatorState
+from rankmem_agent.model.rank import RankState
+from rankmem_proto.v1.machine_pb2 import Card, Holder
+
+LARGEST_CONTEXT_BYTES = 1 << 30  # with no allocator to ask, more than this on a card is work
+
+
+@dataclass
+class Placement:
+    gpu_uuid: str
+    card: Card | None
+    holder: Holder | None
+    allocator: AllocatorState | None
+    stray: bool = False
+
+
+def place(rank: RankState, cards: Sequence[Card], now: float) -> list[Placement]:
+    held = {card.uuid: holder for card in cards for holder in card.holders if holder.pid == rank.peer.pid}
+    unclaimed = {_bare(card.uuid): card for card in cards}
+    placements = []
+    for allocator in sorted(rank.allocators.values(), key=lambda state: -state.latest.reserved_bytes):
+        uuid = _bare(allocator.latest.gpu_uuid)
+        card = unclaimed.pop(uuid, None) if uuid else _largest_held(unclaimed, held)
+        name = card.uuid if card else f"GPU-{uuid}" if uuid else f"device-{allocator.latest.device}"
+        placements.append(Placement(name, card, held.get(name), allocator))
+    placements += [
+        Placement(card.uuid, card, held[card.uuid], None) for card in unclaimed.values() if card.uuid in held
+    ]
+    main = max([each for each in placements if each.allocator] or placements, key=_weight, default=None)
+    for placement in placements:
+        placement.stray = placement is not main and not _works(placement, bool(rank.allocators), now)
+    return placements
+
+
+def _bare(uuid: str) -> str:
+    return uuid.removeprefix("GPU-").removeprefix("MIG-")  # torch leaves the prefix off
+
+
+def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder]) -> Card | None:
+    """Before 2.5 torch gives no UUID, so the largest allocator goes with the card where the process holds most."""
+    candidates = [card for card in unclaimed.values() if card.uuid in held]
+    card = max(candidates, key=lambda card: held[card.uuid].used_bytes, default=None)
+    return unclaimed.pop(_bare(card.uuid)) if card else None
+
+
+def _weight(placement: Placement) -> tuple[float, int]:
+    """The main card is the one last worked on. What is allocated right now says little: all is freed at the end."""
+    allocator = placement.allocator
+    if allocator is None:
+        return -math.inf, placement.holder.used_bytes if placement.holder else 0
+    return -math.inf if allocator.worked_at is None else allocator.worked_at, allocator.latest.peak_allocated_bytes
+
+
+def _works(placement: Placement, has_allocators: bool, now: float) -> bool:
+    if placement.allocator is not None:
+        return placement.allocator.works(now)
+    return not has_allocators and placement.holder is not None and placement.holder.used_bytes > LARGEST_CONTEXT_BYTES

@@ -1,0 +1,111 @@
+"""The one gateway to NVML. It runs as a child process, because a sick driver can block a call for ever.
+
+For each byte on its standard input it writes one length-prefixed `Cards` message. It exits when NVML cannot start or
+the driver has changed under it, since only a new process loads the new library.
+"""
+
+import contextlib
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
+
+_PID_LIMIT = 1 << 22
+_NEEDS_A_NEW_PROCESS = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+class Nvml:
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._known: dict[int, tuple[Any, Card]] = {}
+
+    def read(self) -> Cards:
+        cards, errors = [], []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                cards.append(self._read_card(index))
+            except pynvml.NVMLError as error:
+                if error.value in _NEEDS_A_NEW_PROCESS:
+                    raise
+                self._known.pop(index, None)
+                errors.append(f"GPU {index}: {error}")  # one lost card must not blank the node
+        return Cards(state=machine_pb2.NVML_STATE_OK, error="; ".join(errors), cards=cards)
+
+    def _read_card(self, index: int) -> Card:
+        if index not in self._known:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+            self._known[index] = handle, Card(uuid=uuid, index=index, name=name)
+        handle, constants = self._known[index]
+        card = _memory(handle)
+        card.MergeFrom(constants)
+        card.holders.extend(_holders(handle, card.total_bytes or None))
+        card.changing = bool(card.holders) and _memory(handle).free_bytes != card.free_bytes
+        return card
+
+
+def _memory(handle: Any) -> Card:
+    """Integrated GPUs have no memory of their own to report."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError as error:  # v2 is missing before R510, and present but broken on some WSL drivers
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        try:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
+            return Card()
+    if not memory.total:
+        return Card()
+    driver_bytes = getattr(memory, "reserved", None)
+    return Card(total_bytes=memory.total, used_bytes=memory.used, free_bytes=memory.free, driver_bytes=driver_bytes)
+
+
+def _holders(handle: Any, total_bytes: int | None) -> list[Holder]:
+    """A process can be in several of NVML's lists, with the same bytes in each."""
+    holders: dict[int, Holder] = {}
+    for kind in ("Compute", "MPSCompute", "Graphics"):
+        for process in _listed(handle, kind):
+            used_bytes = process.usedGpuMemory or None  # None under WSL; 0 from some drivers inside containers
+            plausible = 0 < process.pid <= _PID_LIMIT and (used_bytes or 0) <= (total_bytes or 1 << 50)
+            if plausible:  # early R535 drivers garble every entry but the first
+                holder = Holder(pid=process.pid, used_bytes=used_bytes, graphics_only=kind == "Graphics")
+                holders.setdefault(process.pid, holder)
+    return list(holders.values())
+
+
+def _listed(handle: Any, kind: str) -> list[Any]:
+    for version in ("v3", "v3", "v2"):  # v3 twice: the list can grow between the binding's two calls
+        call: Callable[[Any], list[Any]] | None = getattr(
+            pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None
+        )
+        with contextlib.suppress(pynvml.NVMLError):
+            if call is not None:
+                return call(handle)
+    return []
+
+
+def main() -> None:
+    nvml = None
+    while sys.stdin.buffer.read(1):
+        try:
+            nvml = nvml or Nvml()
+            cards = nvml.read()
+        except pynvml.NVMLError as error:
+            absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+            cards = Cards(state=machine_pb2.NVML_STATE_ABSENT if absent else machine_pb2.NVML_STATE_FAILED)
+            cards.error = str(error)
+        data = cards.SerializeToString()
+        sys.stdout.buffer.write(struct.pack(">I", len(data)) + data)
+        sys.stdout.buffer.flush()
+        if cards.state != machine_pb2.NVML_STATE_OK:
+            return
+
+
+if __name__ == "__main__":
+    main()

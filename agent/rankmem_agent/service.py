@@ -1,0 +1,134 @@
+"""Puts the agent together."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterable, AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from rankmem_agent.cards import CardSource
+from rankmem_agent.cgroups import Cgroups
+from rankmem_agent.host import HostSource
+from rankmem_agent.model.node import NodeModel
+from rankmem_agent.observer import observe
+from rankmem_agent.rank_service import RankService
+from rankmem_agent.relay import query_relay
+from rankmem_agent.uplink import Uplink
+from rankmem_proto import channels
+from rankmem_proto.address import SetupError
+from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1.collector_pb2 import NodeReport
+from rankmem_proto.v1.observation_pb2 import Observation
+
+log = logging.getLogger(__name__)
+
+SOCKET_PATH_LIMIT = 107
+FLUSH_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    node: str
+    socket_path: Path
+    interval_seconds: float = 1.0
+
+
+class Agent:
+    """Joins observations, live or recorded, and sends the reports to a collector."""
+
+    def __init__(self, node: str, uplink: Uplink) -> None:
+        self.uplink = uplink
+        self.observed_at = time.monotonic()
+        self._node = node
+        self._model = NodeModel(node)
+        self._mode = ""
+
+    async def follow(self, observations: AsyncIterable[Observation], *, lossless: bool = False) -> None:
+        """A recording can wait for the collector, and so be `lossless`; a live node cannot."""
+        async for observation in observations:
+            report = self._model.report(observation)
+            self.uplink.send(report)
+            self.observed_at = time.monotonic()
+            if lossless:
+                await self.uplink.drained()
+            elif (mode := _mode(report)) != self._mode:
+                log.info("%s", mode)
+                self._mode = mode
+
+    def leave(self) -> None:
+        """Tells the collector that no more is coming, and that this is no fault."""
+        self.uplink.send(NodeReport(node=self._node, leaving=True))
+
+
+@contextlib.asynccontextmanager
+async def linked_agent(node: str, collector: str) -> AsyncIterator[tuple[Agent, grpc.aio.Channel]]:
+    async with channels.async_channel(collector) as channel:
+        uplink = Uplink(channel, collector)
+        sending = asyncio.create_task(uplink.run())
+        try:
+            yield Agent(node, uplink), channel
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(uplink.drained(), FLUSH_SECONDS)
+        finally:
+            sending.cancel()
+
+
+@contextlib.asynccontextmanager
+async def live_sources(
+    settings: AgentSettings, collector: grpc.aio.Channel
+) -> AsyncIterator[AsyncIterator[Observation]]:
+    """Opens the ranks' socket and NVML, and yields what they show."""
+    ranks, cards = RankService(), CardSource()
+    server = channels.new_server(
+        ranks.handlers(), query_relay(collector), message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES
+    )
+    _claim(settings.socket_path)
+    server.add_insecure_port(channels.unix_target(settings.socket_path))
+    settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
+    await server.start()
+    try:
+        yield observe(ranks, cards, HostSource(settings.node, Cgroups()), settings.interval_seconds)
+    finally:
+        await server.stop(None)
+        ranks.close()
+        await cards.close()
+
+
+def _claim(path: Path) -> None:
+    """grpcio would take over a live agent's socket, and says little when it cannot bind."""
+    if len(os.fsencode(path.absolute())) > SOCKET_PATH_LIMIT:
+        raise SetupError(f"cannot listen on {path}: a socket's path has at most {SOCKET_PATH_LIMIT} bytes")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.settimeout(1)
+            if path.is_socket():
+                if trial.connect_ex(str(path)) == 0:
+                    raise SetupError(f"cannot listen on {path}: another agent is using it")
+                path.unlink()
+            elif path.exists():
+                raise SetupError(f"cannot listen on {path}: it exists and is not a socket")
+            trial.bind(str(path))
+            path.unlink()
+    except OSError as error:
+        raise SetupError(f"cannot listen on {path}: {error.strerror}; choose another with --socket") from None
+
+
+def _mode(report: NodeReport) -> str:
+    probed = [rank for rank in report.ranks if not rank.unprobed]
+    if not probed:
+        ranks = "no probe is connected"
+    elif any(card.HasField("allocator") for rank in probed for card in rank.cards):
+        ranks = "reporting the ranks' allocators and host memory"
+    else:
+        ranks = "reporting the ranks' host memory; none has allocated on a card"
+    cards = report.cards
+    if cards.state == machine_pb2.NVML_STATE_OK:
+        return f"reporting {len(cards.cards)} cards and their processes{cards.error and f' ({cards.error})'}; {ranks}"
+    return f"no figures from NVML ({cards.error or 'it is starting'}); {ranks}"
