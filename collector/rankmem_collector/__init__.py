@@ -1,0 +1,1 @@
+"""Joins the reports of all nodes into jobs, and serves their metrics and alerts."""

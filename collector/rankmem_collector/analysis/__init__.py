@@ -1,0 +1,1 @@
+"""Pure functions of samples and time: no I/O, no clock, no protobuf, no Prometheus."""

@@ -1,0 +1,15 @@
+"""One module for each question asked of a job. A rule returns what holds now; `alerts` decides what fires."""
+
+from collections.abc import Iterator
+
+from rankmem_collector.analysis.alerts import Condition
+from rankmem_collector.analysis.rules.context import JobContext
+from rankmem_collector.analysis.rules.imbalance import imbalances
+from rankmem_collector.analysis.rules.oom_risk import oom_risk
+
+RULES = (oom_risk, imbalances)
+
+
+def conditions(job: JobContext) -> Iterator[Condition]:
+    for rule in RULES:
+        yield from rule(job)

@@ -1,0 +1,49 @@
+"""What a rule is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankmem_collector.analysis.alerts import Alert, Condition, Severity
+from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.analysis.tracks import CardTrack, RankTrack
+
+
+@dataclass(frozen=True)
+class JobContext:
+    ranks: Sequence[RankTrack]  # the latest process of each rank, ended ones too
+    world_size: int | None
+    firing: Mapping[str, Alert]
+    thresholds: Thresholds
+
+    @property
+    def live(self) -> list[RankTrack]:
+        return [rank for rank in self.ranks if not rank.ended]
+
+    def easing(self, name: str) -> float:
+        return self.thresholds.easing_share if name in self.firing else 0.0
+
+    def blamed(self, name: str) -> int | None:
+        return self.firing[name].condition.rank if name in self.firing else None
+
+    def is_tight(self, name: str, card: CardTrack) -> bool:
+        share = card.headroom_share
+        return share is not None and share < self.thresholds.tight_share * (1 + self.easing(name))
+
+    def has_settled(self, rank: RankTrack) -> bool:
+        if rank.steps:
+            return rank.steps >= self.thresholds.settle_steps
+        return rank.seconds - rank.first_seconds >= self.thresholds.settle_seconds
+
+
+def about(
+    name: str,
+    severity: Severity,
+    rank: RankTrack,
+    card: CardTrack | None,
+    summary: str,
+    *,
+    cause: str = "unknown",
+    proven: bool = False,
+) -> Condition:
+    gpu_uuid = card.gpu_uuid if card else None
+    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, proven)

@@ -1,0 +1,124 @@
+"""RankImbalance and StageImbalance: does one rank, or one stage, need far more than the others?"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rankmem_collector.analysis.alerts import Condition, Severity
+from rankmem_collector.analysis.rules.context import JobContext, about
+from rankmem_collector.analysis.tracks import CardTrack, RankTrack
+from rankmem_collector.analysis.wording import count, size
+
+STICKINESS = 0.02  # a rank must pass the one already named by this share to take its place
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: RankTrack
+    card: CardTrack
+    need_bytes: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Members that are compared with each other, the fullest first."""
+
+    members: Sequence[Member]
+
+    @property
+    def fullest(self) -> Member:
+        return self.members[0]
+
+    @property
+    def emptiest(self) -> Member:
+        return self.members[-1]
+
+    @property
+    def gap_bytes(self) -> int:
+        return self.fullest.need_bytes - self.emptiest.need_bytes
+
+    @property
+    def ratio(self) -> float:
+        return self.gap_bytes / self.fullest.need_bytes if self.fullest.need_bytes else 0.0
+
+
+def within_stages(ranks: Sequence[RankTrack], named: int | None = None) -> list[Spread]:
+    return [_spread(members, named) for members in _by_stage(ranks).values() if len(members) > 1]
+
+
+def between_stages(ranks: Sequence[RankTrack], named: int | None = None) -> Spread | None:
+    fullest = [_spread(members, named).fullest for stage, members in _by_stage(ranks).items() if stage is not None]
+    return _spread(fullest, named) if len(fullest) > 1 else None
+
+
+def imbalances(job: JobContext) -> Iterator[Condition]:
+    if not _ready_to_compare(job):
+        return
+    uneven = [
+        each for each in within_stages(job.ranks, job.blamed("RankImbalance")) if _real(job, "RankImbalance", each)
+    ]
+    if uneven:
+        yield _rank_imbalance(job, max(uneven, key=lambda spread: spread.gap_bytes))
+    stages = between_stages(job.ranks, job.blamed("StageImbalance"))
+    if stages and _real(job, "StageImbalance", stages):
+        yield _stage_imbalance(job, stages)
+
+
+def _by_stage(ranks: Sequence[RankTrack]) -> dict[int | None, list[Member]]:
+    stages = defaultdict(list)
+    for rank in ranks:
+        card = max(rank.working_cards, key=lambda card: card.need_bytes or 0, default=None)
+        if rank.numbered and card is not None and card.need_bytes is not None:
+            stages[rank.stage].append(Member(rank, card, card.need_bytes))
+    return stages
+
+
+def _spread(members: Sequence[Member], named: int | None) -> Spread:
+    def order(member: Member) -> tuple[float, int]:
+        return -member.need_bytes * (1 + STICKINESS * (member.rank.rank == named)), member.rank.rank
+
+    return Spread(sorted(members, key=order))
+
+
+def _ready_to_compare(job: JobContext) -> bool:
+    """Ranks start at different times, and one that is still loading looks empty."""
+    waited = max(rank.seconds - rank.first_seconds for rank in job.ranks) >= job.thresholds.settle_seconds
+    if len(job.ranks) < (job.world_size or 0) and not waited:
+        return False
+    return all(job.has_settled(rank) for rank in job.live if rank.numbered)
+
+
+def _real(job: JobContext, name: str, spread: Spread) -> bool:
+    limits, card_bytes = job.thresholds, spread.fullest.card.latest.total_bytes or 0
+    needed = max(
+        limits.imbalance_share_of_card * card_bytes, limits.imbalance_share_of_fullest * spread.fullest.need_bytes
+    )
+    return spread.gap_bytes > 0 and spread.gap_bytes >= needed * (1 - job.easing(name))
+
+
+def _severity(job: JobContext, name: str, fullest: Member) -> Severity:
+    return "warning" if job.is_tight(name, fullest.card) and not fullest.rank.ended else "info"
+
+
+def _room(card: CardTrack) -> str:
+    return "" if card.headroom_bytes is None else f", with {size(card.headroom_bytes)} left"
+
+
+def _rank_imbalance(job: JobContext, spread: Spread) -> Condition:
+    fullest = spread.fullest
+    summary = (
+        f"{fullest.rank.describe(fullest.card)} needs {size(fullest.need_bytes)}{_room(fullest.card)}: "
+        f"{size(spread.gap_bytes)} more than rank {spread.emptiest.rank.rank}, "
+        f"the emptiest of its {count(len(spread.members) - 1, 'peer')}."
+    )
+    return about("RankImbalance", _severity(job, "RankImbalance", fullest), fullest.rank, fullest.card, summary)
+
+
+def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
+    fullest, emptiest = spread.fullest, spread.emptiest
+    summary = (
+        f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.card)} needs "
+        f"{size(fullest.need_bytes)}{_room(fullest.card)}, while stage {emptiest.rank.stage} needs "
+        f"{size(emptiest.need_bytes)}."
+    )
+    return about("StageImbalance", _severity(job, "StageImbalance", fullest), fullest.rank, fullest.card, summary)

@@ -1,0 +1,65 @@
+"""What analysis is fed. Unknown is None."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    allocated_bytes: int
+    stranded_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AllocatorSample:
+    """rank.proto describes each figure."""
+
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_allocated_bytes: int
+    cap_bytes: int | None = None
+    retries: int | None = None
+    ooms: int | None = None
+    turnover_bytes: int | None = None
+    new_peak_bytes: int | None = None
+    high_bytes: int | None = None
+    low: Level | None = None
+    step_end: Level | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbour:
+    """A process outside the job that holds memory on one of its cards."""
+
+    pid: int
+    user: str
+    command: str
+    used_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class CardSample:
+    """One rank on one card at one moment."""
+
+    seconds: float  # monotonic on the rank's node
+    steps: int | None = None
+    allocator: AllocatorSample | None = None  # None for a rank known from NVML alone
+    total_bytes: int | None = None
+    capacity_bytes: int | None = None  # reserved + the card's free memory
+    free_bytes: int | None = None
+    process_bytes: int | None = None
+    non_torch_bytes: int | None = None
+    stray_bytes: int | None = None
+    other_bytes: int | None = None
+    sibling_bytes: int | None = None
+    neighbours: tuple[Neighbour, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class HostSample:
+    """A rank's host memory, against the tighter of its node and its cgroup."""
+
+    seconds: float
+    used_bytes: int | None
+    limit_bytes: int
+    available_bytes: int
+    in_cgroup: bool

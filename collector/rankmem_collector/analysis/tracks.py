@@ -1,0 +1,99 @@
+"""What is kept of each rank: its latest figures, and a summary of its past that does not grow."""
+
+from dataclasses import dataclass, field
+
+from rankmem_collector.analysis.peak import RecentPeak
+from rankmem_collector.analysis.samples import CardSample, HostSample
+
+
+class CardTrack:
+    """One rank on one card."""
+
+    def __init__(self, gpu_uuid: str, gpu_index: int | None, first: CardSample) -> None:
+        self.gpu_uuid = gpu_uuid
+        self.gpu_index = gpu_index
+        self.stray = False
+        self.latest = first
+        self.least_headroom_bytes: int | None = None
+        self._peak = RecentPeak()
+
+    def add(self, sample: CardSample) -> None:
+        self.latest = sample
+        if sample.allocator is not None:
+            self._peak.add(sample.seconds, sample.steps or 0, sample.allocator)
+        headroom, least = self.headroom_bytes, self.least_headroom_bytes
+        if headroom is not None and (least is None or headroom < least):
+            self.least_headroom_bytes = headroom
+
+    @property
+    def recent_peak_bytes(self) -> int | None:
+        return self._peak.bytes if self.latest.allocator else None
+
+    @property
+    def cached_bytes(self) -> int | None:
+        """What the allocator keeps and does not need even at its peak."""
+        allocator = self.latest.allocator
+        return max(0, allocator.reserved_bytes - self._peak.bytes) if allocator else None
+
+    @property
+    def limit_bytes(self) -> int | None:
+        """The most that the rank's allocator could hold."""
+        cap_bytes = self.latest.allocator.cap_bytes if self.latest.allocator else None
+        return min((limit for limit in (self.latest.capacity_bytes, cap_bytes) if limit is not None), default=None)
+
+    @property
+    def headroom_bytes(self) -> int | None:
+        limit, peak = self.limit_bytes, self.recent_peak_bytes
+        return None if limit is None or peak is None else max(0, limit - peak)
+
+    @property
+    def headroom_share(self) -> float | None:
+        """Of all that the rank could have had with the card to itself."""
+        headroom, allocator = self.headroom_bytes, self.latest.allocator
+        whole = (allocator.cap_bytes if allocator else None) or self.latest.total_bytes
+        return headroom / whole if headroom is not None and whole else None
+
+    @property
+    def need_bytes(self) -> int | None:
+        """What ranks are compared by. The cache is left out, except where NVML is all there is."""
+        return self._peak.bytes if self.latest.allocator else self.latest.process_bytes
+
+
+@dataclass
+class RankTrack:
+    node: str
+    first_seconds: float
+    seconds: float
+    rank: int = 0
+    numbered: bool = False  # its launcher gave it this number, so it has peers
+    coordinates: dict[str, tuple[int, int]] = field(default_factory=dict)  # index and size along each axis
+    steps: int | None = None
+    cards: dict[str, CardTrack] = field(default_factory=dict)
+    host: HostSample | None = None
+    unprobed: bool = False
+    ended: bool = False
+
+    @property
+    def stage(self) -> int | None:
+        return self.coordinates["pp"][0] if "pp" in self.coordinates else None
+
+    @property
+    def working_cards(self) -> list[CardTrack]:
+        return [card for card in self.cards.values() if not card.stray]
+
+    @property
+    def tightest(self) -> CardTrack | None:
+        def room(card: CardTrack) -> tuple[bool, int]:
+            headroom = card.least_headroom_bytes if self.ended else card.headroom_bytes
+            return headroom is None, -(card.need_bytes or 0) if headroom is None else headroom
+
+        return min(self.working_cards or self.cards.values(), key=room, default=None)
+
+    def describe(self, card: CardTrack | None = None) -> str:
+        """Such as "rank 5 (node-3, GPU 1, stage 2)"."""
+        place = [self.node]
+        if card is not None and card.gpu_index is not None:
+            place.append(f"GPU {card.gpu_index}")
+        if self.stage is not None:
+            place.append(f"stage {self.stage}")
+        return f"rank {self.rank} ({', '.join(place)})"

@@ -1,0 +1,52 @@
+"""Serves the agents' streams."""
+
+import logging
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from rankmem_collector.health import Health
+from rankmem_collector.state.fleet import Fleet
+from rankmem_proto import rpc
+from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
+
+log = logging.getLogger(__name__)
+
+
+def ingest_service(fleet: Fleet, health: Health) -> grpc.GenericRpcHandler:
+    async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
+        with health.streams.track_inprogress():
+            async for data in requests:
+                try:
+                    report = _parse(data)
+                except ValueError as error:
+                    health.refused.inc()
+                    log.warning("refused the stream from %s: %s", context.peer(), error)
+                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                try:
+                    fleet.ingest(report)
+                    health.reports.inc()
+                except Exception:  # acknowledged all the same, or the agent would send it for ever
+                    health.refused.inc()
+                    log.exception("could not take in a report from %r", report.node)
+                await context.write(CollectorMessage(sequence=report.sequence))
+
+    return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=take_reports)
+
+
+def _parse(data: bytes) -> NodeReport:
+    try:
+        report = NodeReport.FromString(data)
+    except DecodeError:
+        raise ValueError("a message is not a NodeReport") from None
+    if not report.node:
+        raise ValueError("a report needs a node")
+    times = [report.monotonic_seconds, report.at, *(event.oom.at for rank in report.ranks for event in rank.ooms)]
+    if not all(map(math.isfinite, times)):
+        raise ValueError("a report's times must be numbers")
+    if not all(rank.identity.process_id and rank.identity.job_id for rank in report.ranks):
+        raise ValueError("each rank needs a process_id and a job_id")
+    return report

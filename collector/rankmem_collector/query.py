@@ -1,0 +1,32 @@
+"""Answers questions about jobs."""
+
+import json
+from importlib import metadata
+from typing import Any
+
+import grpc
+
+from rankmem_collector.documents import Document, job_document
+from rankmem_collector.state.fleet import Fleet
+from rankmem_proto import rpc
+from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsReply, JobsRequest
+
+
+def find_jobs(fleet: Fleet, request: JobsRequest) -> list[Document]:
+    return [
+        job_document(job, fleet)
+        for job in fleet.jobs()
+        if request.job_id in ("", job.job_id)
+        and (not request.run_id or request.run_id in job.run_ids)
+        and (not request.HasField("uid") or request.uid == job.uid)
+    ]
+
+
+def query_service(fleet: Fleet, http_url: str) -> grpc.GenericRpcHandler:
+    async def describe(request: DescribeRequest, context: Any) -> Description:
+        return Description(version=metadata.version("rankmem"), http_url=http_url)
+
+    async def list_jobs(request: JobsRequest, context: Any) -> JobsReply:
+        return JobsReply(jobs=[json.dumps(document) for document in find_jobs(fleet, request)])
+
+    return rpc.handlers(rpc.QUERY_SERVICE, Describe=describe, ListJobs=list_jobs)

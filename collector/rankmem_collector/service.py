@@ -1,0 +1,77 @@
+"""Puts the collector together."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.health import Health
+from rankmem_collector.ingest import ingest_service
+from rankmem_collector.query import query_service
+from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.web import application
+from rankmem_proto import channels
+from rankmem_proto.address import Address, SetupError, listening_socket
+
+SWEEP_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class CollectorSettings:
+    listen: Address
+    http: Address
+    insecure: bool = False  # may listen beyond loopback
+    thresholds: Thresholds = field(default_factory=Thresholds)
+
+
+@dataclass(frozen=True)
+class RunningCollector:
+    fleet: Fleet
+    target: str  # for gRPC
+    http_url: str
+
+
+@contextlib.asynccontextmanager
+async def running_collector(settings: CollectorSettings) -> AsyncIterator[RunningCollector]:
+    fleet, health = Fleet(settings.thresholds), Health()
+    async with contextlib.AsyncExitStack() as stack:
+        http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=settings.insecure))
+        http_url = f"http://{_reachable(*http_socket.getsockname()[:2])}"
+        # grpcio says little when it cannot bind, so the address is tried first.
+        with listening_socket(settings.listen, beyond_loopback=settings.insecure) as trial:
+            host = trial.getsockname()[0]
+        server = channels.new_server(
+            ingest_service(fleet, health),
+            query_service(fleet, http_url),
+            message_limit_bytes=channels.REPORT_LIMIT_BYTES,
+        )
+        try:
+            port = server.add_insecure_port(str(Address(host, settings.listen.port)))
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {settings.listen}") from None
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+
+        runner = web.AppRunner(application(fleet, health), access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, http_socket).start()
+
+        stack.callback(asyncio.create_task(_sweep(fleet)).cancel)
+        yield RunningCollector(
+            fleet, str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)), http_url
+        )
+
+
+async def _sweep(fleet: Fleet) -> None:
+    while True:
+        await asyncio.sleep(SWEEP_SECONDS)
+        fleet.sweep()
+
+
+def _reachable(host: str, port: int) -> Address:
+    return Address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)

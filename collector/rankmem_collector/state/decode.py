@@ -1,0 +1,89 @@
+"""Turns protocol messages into what analysis takes."""
+
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rankmem_collector.analysis.figures import OomFigures, OtherProcess
+from rankmem_collector.analysis.ooms import Outcome
+from rankmem_collector.analysis.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
+from rankmem_proto.v1 import collector_pb2, rank_pb2
+from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
+from rankmem_proto.v1.machine_pb2 import Card
+
+OUTCOMES: dict[int, Outcome] = {collector_pb2.OUTCOME_CAUGHT: "caught", collector_pb2.OUTCOME_FATAL: "fatal"}
+
+
+def known(message: Message | None, name: str) -> Any:
+    """An optional field, or None."""
+    return getattr(message, name) if message is not None and message.HasField(name) else None
+
+
+def card_sample(seconds: float, rank: RankReport, rank_card: RankCard, card: Card | None) -> CardSample:
+    allocator = known(rank_card, "allocator")
+    return CardSample(
+        seconds=seconds,
+        steps=known(rank, "steps"),
+        allocator=None if allocator is None else _allocator(allocator),
+        total_bytes=known(card, "total_bytes") or known(allocator, "device_total_bytes"),
+        capacity_bytes=known(rank_card, "capacity_bytes"),
+        free_bytes=known(card, "free_bytes"),
+        process_bytes=known(rank_card, "process_bytes"),
+        non_torch_bytes=known(rank_card, "non_torch_bytes"),
+        stray_bytes=known(rank_card, "stray_bytes"),
+        other_bytes=known(rank_card, "other_bytes"),
+        sibling_bytes=known(rank_card, "sibling_bytes"),
+        neighbours=_neighbours(rank, card) if card is not None and rank_card.other_bytes else (),
+    )
+
+
+def host_sample(report: NodeReport, rank: RankReport) -> HostSample | None:
+    in_cgroup = rank.HasField("cgroup") and rank.cgroup.available_bytes <= report.host.available_bytes
+    memory = rank.cgroup if in_cgroup else report.host
+    if not memory.limit_bytes:
+        return None
+    used_bytes = known(rank, "host_bytes")
+    return HostSample(report.monotonic_seconds, used_bytes, memory.limit_bytes, memory.available_bytes, in_cgroup)
+
+
+def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
+    oom, non_torch_bytes = event.oom, known(event.rank_card, "non_torch_bytes")
+    others = event.card.holders if event.rank_card.HasField("other_bytes") else ()
+    return OomFigures(
+        requested_bytes=known(oom, "requested_bytes"),
+        total_bytes=known(oom, "total_bytes"),
+        free_bytes=known(oom, "free_bytes"),
+        allocated_bytes=known(oom, "allocated_bytes"),
+        reserved_bytes=known(oom, "reserved_bytes"),
+        cap_bytes=known(oom, "cap_bytes"),
+        process_bytes=None if non_torch_bytes is None else oom.reserved_bytes + non_torch_bytes,
+        others=tuple(OtherProcess(each.pid, known(each, "used_bytes")) for each in others if each.pid != rank.pid),
+    )
+
+
+def _allocator(allocator: rank_pb2.Allocator) -> AllocatorSample:
+    return AllocatorSample(
+        allocated_bytes=allocator.allocated_bytes,
+        reserved_bytes=allocator.reserved_bytes,
+        peak_allocated_bytes=max(allocator.peak_allocated_bytes, allocator.allocated_bytes),
+        cap_bytes=known(allocator, "cap_bytes"),
+        retries=known(allocator, "retries"),
+        ooms=known(allocator, "ooms"),
+        turnover_bytes=known(allocator, "allocated_turnover_bytes"),
+        new_peak_bytes=known(allocator, "new_peak_bytes"),
+        high_bytes=known(allocator, "high_bytes"),
+        low=_level(known(allocator, "low")),
+        step_end=_level(known(allocator, "step_end")),
+    )
+
+
+def _level(level: rank_pb2.Level | None) -> Level | None:
+    return None if level is None else Level(level.allocated_bytes, known(level, "stranded_bytes"))
+
+
+def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:
+    return tuple(
+        Neighbour(holder.pid, holder.user, holder.command, holder.used_bytes)
+        for holder in card.holders
+        if holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid)
+    )

@@ -1,0 +1,140 @@
+"""All nodes and jobs. Analysis runs on sample time; the collector's own clock only notices silence."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.state import decode
+from rankmem_collector.state.job import Job
+from rankmem_collector.state.process import Process
+from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
+from rankmem_proto.v1.machine_pb2 import Card
+
+SILENT_SECONDS = 15.0  # after this a node's figures are too old to export
+MISSING_SECONDS = 15.0  # a process that its node has not mentioned for this long died while the agent was down
+FORGET_NODE_SECONDS = 24 * 3600.0
+RESTART_SECONDS = 60.0  # a process that comes this soon after its job's end is a restart of that job
+KEEP_ENDED_SECONDS = 900.0
+
+
+@dataclass
+class Node:
+    report: NodeReport
+    heard_at: float
+    audible_since: float
+    sequences: dict[str, int] = field(default_factory=dict)  # the last report of each agent there
+    jobs_of: dict[str, Job] = field(default_factory=dict)  # by process id
+
+
+class Fleet:
+    def __init__(
+        self,
+        thresholds: Thresholds,
+        clock: Callable[[], float] = time.monotonic,
+        wall_clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.thresholds = thresholds
+        self.clock = clock
+        self._wall_clock = wall_clock
+        self._by_key: dict[tuple[int | None, str], Job] = {}
+        self._owners: dict[str, int | None] = {}  # who has each job id with no suffix
+        self._replaced: list[Job] = []  # ended, and their id used again
+
+    def jobs(self) -> Iterator[Job]:
+        yield from self._replaced
+        yield from self._by_key.values()
+
+    def is_silent(self, node: str) -> bool:
+        return node not in self.nodes or self.clock() - self.nodes[node].heard_at > SILENT_SECONDS
+
+    def ingest(self, report: NodeReport) -> None:
+        now = self.clock()
+        if report.leaving:
+            self._agent_left(report)
+            return
+        node = self.nodes.setdefault(report.node, Node(report, now, now))
+        if report.sequence and report.sequence <= node.sequences.get(report.agent_id, 0):
+            return  # sent again because its acknowledgement was lost
+        if self.is_silent(report.node):
+            node.audible_since = now
+        node.report, node.heard_at, node.sequences[report.agent_id] = report, now, report.sequence
+        cards = {card.uuid: card for card in report.cards.cards}
+        jobs = [self._take_rank(node, report, rank, cards) for rank in report.ranks]
+        for job in dict.fromkeys(jobs):
+            job.evaluate(report)
+
+    def sweep(self) -> None:
+        """Deals with what has gone quiet. Called about once a second."""
+        now, at = self.clock(), self._wall_clock()
+        for name, node in list(self.nodes.items()):
+            forgotten = now - node.heard_at > FORGET_NODE_SECONDS
+            for process_id, job in list(node.jobs_of.items()):
+                last_chance = max(job.roster.live[process_id].heard_at, node.audible_since) + MISSING_SECONDS
+                if forgotten or node.heard_at > last_chance:
+                    node.jobs_of.pop(process_id).end_process(process_id, at)
+            if forgotten:
+                del self.nodes[name]
+        for job in self.jobs():
+            job.expire_oom(now, at)
+
+        def is_kept(job: Job) -> bool:
+            return job.ended_at is None or now - job.heard_at < KEEP_ENDED_SECONDS
+
+        self._replaced = [job for job in self._replaced if is_kept(job)]
+        self._by_key = {key: job for key, job in self._by_key.items() if is_kept(job)}
+        self._owners = {job_id: uid for job_id, uid in self._owners.items() if (uid, job_id) in self._by_key}
+
+    def _agent_left(self, report: NodeReport) -> None:
+        node = self.nodes.get(report.node)
+        if node is None:
+            return
+        node.sequences.pop(report.agent_id, None)
+        if not node.sequences:
+            for process_id, job in node.jobs_of.items():
+                job.end_process(process_id, self._wall_clock())
+            del self.nodes[report.node]
+
+    def _take_rank(self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> Job:
+        process_id = f"{report.node}/{rank.identity.process_id}"
+        job, before = self._job_for(rank, report.at), node.jobs_of.get(process_id)
+        if before is not job:
+            job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
+            job.roster.changed()
+            job.run_ids.add(rank.identity.run_id)
+            job.ended_at = None
+            node.jobs_of[process_id] = job
+        process = job.roster.live[process_id]
+        job.heard_at = process.heard_at = node.heard_at
+        if process.update(report, rank, cards):
+            job.roster.changed()
+        for event in rank.ooms:
+            job.take_oom(event, rank, process, report.at)
+        if rank.HasField("exit"):
+            process.exit_status = decode.known(rank.exit, "status")
+            node.jobs_of.pop(process_id).end_process(process_id, report.at)
+        return job
+
+    def _job_for(self, rank: RankReport, at: float) -> Job:
+        uid, job_id = key = decode.known(rank, "uid"), rank.identity.job_id
+        job = self._by_key.get(key)
+        if job is not None and job.ended_at is not None:
+            same_run = rank.identity.run_id in job.run_ids
+            if not same_run or (not rank.identity.run_id and self.clock() - job.heard_at > RESTART_SECONDS):
+                self._replaced.append(job)
+                job = None
+        if job is None:
+            suffix = "" if self._owners.setdefault(job_id, uid) == uid else f"~{'unverified' if uid is None else uid}"
+            job = self._by_key[key] = Job(job_id + suffix, rank, at, self.thresholds)
+        return job
+
+    def _leave(self, job: Job, process_id: str) -> Process:
+        """A process can learn its real job late, as Lightning's first rank does."""
+        process = job.roster.remove(process_id)
+        if not job.roster.live:
+            job.ended_at = self._wall_clock()
+            job.alerts.resolve_conditions(job.ended_at)
+            if not job.roster.latest():
+                self._by_key = {key: other for key, other in self._by_key.items() if other is not job}
+        return process

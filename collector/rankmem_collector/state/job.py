@@ -1,0 +1,75 @@
+"""One job: its processes, its OOMs and its alerts."""
+
+from rankmem_collector.analysis import rules
+from rankmem_collector.analysis.alerts import AlertBook
+from rankmem_collector.analysis.diagnosis import diagnose
+from rankmem_collector.analysis.ooms import Oom, OomLog, out_of_memory
+from rankmem_collector.analysis.rules.context import JobContext
+from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.state import decode
+from rankmem_collector.state.process import Process
+from rankmem_collector.state.roster import Roster
+from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
+
+EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
+OOM_FIRES_SECONDS = 300.0  # long enough for any scrape, and for Alertmanager to page
+
+
+class Job:
+    def __init__(self, job_id: str, first: RankReport, at: float, thresholds: Thresholds) -> None:
+        self.job_id = job_id
+        self.uid: int | None = decode.known(first, "uid")
+        self.user = first.user
+        self.program = first.identity.program
+        self.launcher = first.identity.launcher
+        self.account = first.identity.account
+        self.namespace = first.identity.namespace
+        self.run_ids: set[str] = set()
+        self.started_at = at
+        self.ended_at: float | None = None
+        self.heard_at = 0.0  # on the collector's monotonic clock
+        self.roster = Roster()
+        self.ooms = OomLog()
+        self.alerts = AlertBook(thresholds)
+        self._thresholds = thresholds
+        self._fresh_fatal: list[Oom] = []
+        self._fatal_heard_at = 0.0
+        self._seconds = 0.0
+        self._evaluated_seconds = -EVALUATE_SECONDS
+        self._clock_offsets: dict[str, float] = {}
+
+    def take_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> None:
+        self.roster.settle()
+        oom = self.ooms.get(event.oom.id)
+        if oom is None:
+            figures = decode.oom_figures(event, rank)
+            card = process.track.cards.get(event.rank_card.gpu_uuid)
+            oom = Oom(event.oom.id, event.oom.at, event.oom.steps, process.track, card, figures, diagnose(figures))
+            self.ooms.add(oom)
+        was_fatal = oom.outcome == "fatal"
+        self.ooms.settle(oom, decode.OUTCOMES.get(event.outcome, "pending"))
+        if oom.outcome == "fatal" and not was_fatal:
+            self._fresh_fatal = sorted([*self._fresh_fatal, oom], key=lambda each: each.at)
+            self._fatal_heard_at = self.heard_at
+            self.alerts.announce(out_of_memory(self._fresh_fatal), at)
+
+    def evaluate(self, report: NodeReport) -> None:
+        # Each node has a clock of its own. The job's is set by whichever has gone furthest since it joined.
+        offset = self._clock_offsets.setdefault(report.agent_id, report.monotonic_seconds - self._seconds)
+        self._seconds = max(self._seconds, report.monotonic_seconds - offset)
+        if self.roster.live and self._seconds - self._evaluated_seconds >= EVALUATE_SECONDS:
+            self._evaluated_seconds = self._seconds
+            ranks = [process.track for process in self.roster.latest()]
+            context = JobContext(ranks, self.roster.world_size, self.alerts.firing, self._thresholds)
+            self.alerts.update(rules.conditions(context), self._seconds, report.at)
+
+    def end_process(self, process_id: str, at: float) -> None:
+        self.roster.end(process_id)
+        if not self.roster.live:
+            self.ended_at = at
+            self.alerts.resolve_conditions(at)
+
+    def expire_oom(self, now: float, at: float) -> None:
+        if self._fresh_fatal and now - self._fatal_heard_at >= OOM_FIRES_SECONDS:
+            self._fresh_fatal = []
+            self.alerts.resolve("OutOfMemory", at)

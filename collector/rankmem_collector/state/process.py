@@ -1,0 +1,57 @@
+"""One process of a job. A rank is usually one process, but a restart gives it another."""
+
+from collections.abc import Mapping
+
+from rankmem_collector.analysis.tracks import CardTrack, RankTrack
+from rankmem_collector.state import decode
+from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
+from rankmem_proto.v1.machine_pb2 import Card
+from rankmem_proto.v1.rank_pb2 import Identity
+
+
+class Process:
+    def __init__(self, report: NodeReport, rank: RankReport) -> None:
+        self.identity = Identity()
+        self.pid: int | None = decode.known(rank, "pid")
+        self.track = RankTrack(report.node, report.monotonic_seconds, report.monotonic_seconds, unprobed=rank.unprobed)
+        self.number: int | None = None  # None: it is no rank, though it has the probe
+        self.exit_status: int | None = None
+        self.heard_at = 0.0
+
+    @property
+    def claimed_rank(self) -> int | None:
+        return self.identity.rank if self.identity.HasField("rank") else None
+
+    @property
+    def is_idle(self) -> bool:
+        track = self.track
+        return not (track.unprobed or track.steps or any(card.latest.allocator for card in track.cards.values()))
+
+    def update(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> bool:
+        """Returns whether anything changed that ranks are numbered by."""
+        track, was_idle = self.track, self.is_idle
+        renamed = rank.identity != self.identity
+        if renamed:
+            self.identity.CopyFrom(rank.identity)
+            track.coordinates = {each.axis: (each.index, each.size) for each in rank.identity.coordinates}
+        track.seconds = report.monotonic_seconds
+        if rank.HasField("host_bytes") or track.host is None:
+            track.host = decode.host_sample(report, rank)
+        if rank.HasField("steps"):
+            track.steps = rank.steps
+        # A dead process holds no card, and its last figures are the ones to keep.
+        if rank.HasField("steps") or (rank.unprobed and not rank.HasField("exit")):
+            self._update_cards(report, rank, cards)
+        return renamed or was_idle != self.is_idle
+
+    def _update_cards(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> None:
+        tracks = {}
+        for rank_card in rank.cards:
+            uuid = rank_card.gpu_uuid
+            sample = decode.card_sample(report.monotonic_seconds, rank, rank_card, cards.get(uuid))
+            track = tracks[uuid] = self.track.cards.get(uuid) or CardTrack(uuid, None, sample)
+            track.stray = rank_card.stray
+            if rank_card.HasField("gpu_index"):
+                track.gpu_index = rank_card.gpu_index
+            track.add(sample)
+        self.track.cards = tracks
