@@ -1,0 +1,60 @@
+"""`rankmem agent`: the node daemon."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+import click
+
+from rankmem_cli import daemon, options
+from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_SOCKET, Address
+
+log = logging.getLogger(__name__)
+
+STALLED_SECONDS = 20.0
+
+
+@click.command()
+@options.flag("--collector", type=options.ADDRESS, help="Where to report.  [default: a collector of its own]")
+@options.flag(
+    "--socket", "socket_path", type=options.PATH, default=DEFAULT_SOCKET, show_default=True, help="For ranks."
+)
+@options.node
+@options.data_dir
+@options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC of its own collector.")
+@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="/metrics of its own collector.")
+@options.insecure
+def agent(
+    collector: Address | None,
+    socket_path: Path,
+    node: str,
+    data_dir: Path,
+    listen: Address,
+    http: Address,
+    insecure: bool,
+) -> None:
+    """Watch this node's cards, processes and ranks."""
+    daemon.quieten_grpc()
+    from rankmem_agent.service import AgentSettings, linked_agent, live_sources
+
+    async def work() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            if collector is None:
+                from rankmem_collector.service import CollectorSettings, running_collector
+
+                own = await stack.enter_async_context(running_collector(CollectorSettings(listen, http, insecure)))
+            target = own.target if collector is None else str(collector)
+            running, channel = await stack.enter_async_context(linked_agent(node, target))
+            observations = await stack.enter_async_context(live_sources(AgentSettings(node, socket_path), channel))
+            log.info("node %s is listening for ranks on %s", node, socket_path)
+            if collector is None:
+                log.info("running a collector inside; metrics are at %s/metrics", own.http_url)
+            await asyncio.gather(
+                running.follow(observations),
+                daemon.supervised(lambda: time.monotonic() - running.observed_at < STALLED_SECONDS),
+            )
+
+    options.writable_folder(data_dir)
+    daemon.serve(work())

@@ -1,0 +1,50 @@
+"""`rankmem demo`: recorded jobs, played through the real services."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from rankmem_cli import daemon, options, report_file
+from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
+
+SHIPPED = Path(__file__).resolve().parents[1] / "recordings"
+NOTICE = (
+    "These jobs ran on simulated GPUs, with torch's real allocator. The recordings hold only samples:\n"
+    "every figure and alert is worked out afresh by a real agent and collector."
+)
+
+
+@click.command()
+@options.report
+@options.flag("--serve", is_flag=True, help="Loop in real time on the collector's ports, until stopped.")
+@options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC, with --serve.")
+@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="For /metrics, with --serve.")
+@options.insecure
+@click.argument("recordings", metavar="[RECORDING]...", nargs=-1, type=options.PATH)
+def demo(
+    report: Path | None, serve: bool, listen: Address, http: Address, insecure: bool, recordings: tuple[Path, ...]
+) -> None:
+    """Play recorded jobs and sum them up. Needs no GPU or torch.
+
+    It plays the jobs that come with rankmem, or those that `rankmem run --record` kept.
+    """
+    if report and serve:
+        raise click.UsageError("--report is written when the demo ends, and with --serve it does not end")
+    if report:
+        report_file.check(report)
+    daemon.quieten_grpc()
+    from rankmem_cli import playback
+    from rankmem_cli.views.summary import print_summaries
+    from rankmem_collector.service import CollectorSettings
+
+    loaded = [playback.load(path) for path in recordings or sorted(SHIPPED.glob("*.jsonl.gz"))]
+    if not recordings:
+        click.echo(NOTICE)
+    if serve:
+        daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, insecure)))
+        return
+    jobs = asyncio.run(playback.play_once(loaded))
+    print_summaries(jobs, stderr=False)
+    if report:
+        report_file.write(report, jobs)

@@ -1,0 +1,143 @@
+"""`rankmem run`: any launcher, with the probe in every rank."""
+
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rankmem_cli import daemon, options, report_file
+from rankmem_cli.commands.probe_dir import probe_folder
+from rankmem_cli.running.job import Job, exit_as
+from rankmem_cli.views.plain import printable
+from rankmem_proto import local_socket
+from rankmem_proto.address import ANY_LOCAL_PORT, DEFAULT_SOCKET, Address, SetupError, listening_socket
+
+LAST_REPORTS_SECONDS = 3.0  # for the ranks' ends to reach the collector
+FIRST_REPORT_SECONDS = 0.3
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@options.report
+@options.flag("--job-id", type=options.NAME, metavar="ID", help="The job's name.  [default: from its launcher]")
+@options.flag("--collector", type=options.ADDRESS, help="Where to report; a job on several nodes needs one.")
+@options.flag("--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", help="An agent to use if it answers.")
+@options.flag("--http", type=options.ADDRESS, default=str(ANY_LOCAL_PORT), help="For /metrics.  [default: a free port]")
+@options.node
+@options.flag("--record", type=options.PATH, metavar="FILE", help="Keep all samples there, for `rankmem demo FILE`.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    report: Path | None,
+    job_id: str | None,
+    collector: Address | None,
+    socket_path: str,
+    http: Address,
+    node: str,
+    record: Path | None,
+    command: tuple[str, ...],
+) -> None:
+    """Run a job with the probe in every rank, and sum it up.
+
+    \b
+    rankmem run -- torchrun --nproc-per-node 8 train.py
+    """
+    for path in filter(None, (report, record)):
+        report_file.check(path)
+    env, run_id = dict(os.environ), secrets.token_hex(8)
+    job = Job(command)
+    daemon.quieten_grpc()
+    logging.disable()  # the terminal is the job's
+    jobs: list[dict[str, Any]] = []
+    with contextlib.ExitStack() as monitoring:
+        watched = None
+        with _never_in_the_way("cannot monitor this job, so it runs unwatched"):
+            if record or not local_socket.answers(socket_path):
+                from rankmem_cli.running.monitor import private_monitor
+
+                socket_path = monitoring.enter_context(private_monitor(node, collector, _free(http), record))
+            watched = os.path.abspath(socket_path)
+            env = _with_probe(env, watched, run_id, job_id)
+            _announce(watched)
+        job.start(env)
+        status = job.wait()
+        with _never_in_the_way("no summary"):
+            if watched:
+                jobs = _final_jobs(watched, run_id)
+                _show(jobs)
+        with _never_in_the_way("monitoring did not stop cleanly"):
+            monitoring.close()
+    with _never_in_the_way("no report"):
+        if report:
+            report_file.write(report, jobs)
+    exit_as(status)
+
+
+@contextlib.contextmanager
+def _never_in_the_way(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _say(f"{consequence}: {str(error) or type(error).__name__}")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        click.echo(f"rankmem: {printable(text)}", err=True)
+
+
+def _free(http: Address) -> Address:
+    try:
+        listening_socket(http, beyond_loopback=False).close()
+    except SetupError as error:
+        _say(f"{str(error).partition(';')[0]}; using a free port on loopback")
+        return ANY_LOCAL_PORT
+    return http
+
+
+def _with_probe(env: Mapping[str, str], socket_path: str, run_id: str, job_id: str | None) -> dict[str, str]:
+    return {
+        "RANKMEM_ATTACH": "1",
+        **env,
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(probe_folder()), env.get("PYTHONPATH")))),
+        "RANKMEM_SOCKET": socket_path,
+        "RANKMEM_RUN_ID": run_id,
+        **({"RANKMEM_JOB_ID": job_id} if job_id else {}),
+    }
+
+
+def _announce(socket_path: str) -> None:
+    from rankmem_cli.client import Client, UnreachableError
+
+    try:
+        _say(f"metrics are at {Client(socket_path=socket_path).describe().http_url}/metrics")
+    except UnreachableError as error:
+        _say(f"{error}; the job runs, and the agent keeps trying")
+
+
+def _final_jobs(socket_path: str, run_id: str) -> list[dict[str, Any]]:
+    from rankmem_cli.client import Client
+    from rankmem_proto.v1.query_pb2 import JobsRequest
+
+    began = time.monotonic()
+    while True:
+        jobs = Client(socket_path=socket_path).jobs(JobsRequest(run_id=run_id))
+        waited = time.monotonic() - began
+        if all(job["ended_at"] for job in jobs) if jobs else waited > FIRST_REPORT_SECONDS:
+            return jobs
+        if waited > LAST_REPORTS_SECONDS:
+            return jobs
+        time.sleep(0.05)
+
+
+def _show(jobs: list[dict[str, Any]]) -> None:
+    from rankmem_cli.views.summary import print_summaries
+
+    if jobs:
+        print_summaries(jobs, stderr=True)
+    else:
+        _say("saw no rank: no process with the probe used CUDA, a process group or an optimizer")

@@ -1,0 +1,57 @@
+"""Feeds recordings to real agents, which report to a real collector over gRPC."""
+
+import asyncio
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from google.protobuf.json_format import ParseError
+
+from rankmem_agent import recording
+from rankmem_agent.service import linked_agent
+from rankmem_collector.documents import Document
+from rankmem_collector.query import find_jobs
+from rankmem_collector.service import CollectorSettings, running_collector
+from rankmem_proto.address import ANY_LOCAL_PORT
+from rankmem_proto.v1.observation_pb2 import Observation
+from rankmem_proto.v1.query_pb2 import JobsRequest
+
+PAUSE_SECONDS = 3.0  # between two rounds of a job
+
+
+def load(path: Path) -> list[Observation]:
+    try:
+        observations = recording.read(path)
+    except (OSError, EOFError, zlib.error, ParseError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is not a whole recording from `rankmem run --record`"
+        raise click.ClickException(f"cannot read {path}: {reason}") from None
+    if not observations:
+        raise click.ClickException(f"cannot read {path}: it holds no samples")
+    return observations
+
+
+async def play_once(recordings: Sequence[Sequence[Observation]]) -> list[Document]:
+    """Returns the jobs that were run, and not their neighbours."""
+    async with running_collector(CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT)) as collector:
+        for number, observations in enumerate(recordings, 1):
+            await _play(observations, f"node-{number}", collector.target, real_time=False)
+        run_ids = dict.fromkeys(run_id for job in collector.fleet.jobs() for run_id in job.run_ids if run_id)
+        return [job for run_id in run_ids for job in find_jobs(collector.fleet, JobsRequest(run_id=run_id))]
+
+
+async def loop(recordings: Sequence[Sequence[Observation]], settings: CollectorSettings) -> None:
+    async def again_and_again(observations: Sequence[Observation], node: str) -> None:
+        while True:
+            await _play(observations, node, collector.target, real_time=True)
+            await asyncio.sleep(PAUSE_SECONDS)
+
+    async with running_collector(settings) as collector:
+        click.echo(f"Playing in real time until Ctrl-C. Metrics are at {collector.http_url}/metrics")
+        await asyncio.gather(*(again_and_again(each, f"node-{number}") for number, each in enumerate(recordings, 1)))
+
+
+async def _play(observations: Sequence[Observation], node: str, collector: str, *, real_time: bool) -> None:
+    async with linked_agent(node, collector) as (agent, _):
+        await agent.follow(recording.play(observations, real_time=real_time), lossless=True)
+        agent.leave()

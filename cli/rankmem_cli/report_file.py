@@ -1,0 +1,41 @@
+"""The file that `--report` names."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rankmem_proto.address import SetupError
+
+
+def check(path: Path) -> None:
+    """Fails before the job starts, not after it has run for a day."""
+    if path.is_dir():
+        raise SetupError(f"cannot write the report to {path}: it is a folder")
+    try:
+        if not _is_stream(path):
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise SetupError(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def write(path: Path, jobs: list[dict[str, Any]]) -> None:
+    """An earlier report is replaced whole or not at all."""
+    text = json.dumps({"jobs": jobs}, indent=2) + "\n"
+    target = path if _is_stream(path) else path.resolve()
+    draft = target if _is_stream(path) else target.with_name(f".rankmem-{os.getpid()}.tmp")
+    try:
+        with draft.open("a" if draft is target else "w") as file:
+            file.write(text)
+        if draft is not target:
+            draft.replace(target)
+    except OSError as error:
+        if draft is not target:
+            draft.unlink(missing_ok=True)
+        raise SetupError(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which must be written to and not replaced."""
+    return path.exists() and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")))

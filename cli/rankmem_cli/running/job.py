@@ -1,0 +1,80 @@
+"""Runs the user's command so that nobody outside can tell that rankmem stands in between."""
+
+import errno
+import os
+import resource
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import click
+
+FORWARDED = {
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+    signal.SIGWINCH,
+}
+_SI_KERNEL = 0x80
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class _NotRunnableError(click.ClickException):
+    exit_code = 126  # as in a shell
+
+
+class _NotFoundError(click.ClickException):
+    exit_code = 127
+
+
+class Job:
+    def __init__(self, command: Sequence[str]) -> None:
+        """Make it before any thread starts: threads inherit the blocked signals, which leaves them all to `wait`."""
+        self._command = list(command)
+        self._pid = 0
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the exit status would be lost
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED, signal.SIGCHLD})
+
+    def start(self, env: Mapping[str, str]) -> None:
+        name = self._command[0]
+        try:
+            self._pid = os.posix_spawnp(name, self._command, env, setsigmask=self._mask, setsigdef=_IGNORED_BY_PYTHON)
+        except (OSError, ValueError) as error:
+            if getattr(error, "errno", errno.ENOENT) == errno.ENOENT:
+                raise _NotFoundError(f"cannot run {name}: not found") from None
+            raise _NotRunnableError(f"cannot run {name}: {error.args[-1]}") from None
+        for number in FORWARDED & signal.sigpending():  # came while monitoring started, so the job cannot have had them
+            signal.sigwait({number})
+            os.kill(self._pid, number)
+
+    def wait(self) -> int:
+        """Passes signals on until the job ends. Returns its status, or minus the signal that killed it."""
+        while True:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                return os.waitstatus_to_exitcode(status)
+            received = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
+            if received.si_signo != signal.SIGCHLD and not self._has_it_too(received):
+                os.kill(self._pid, received.si_signo)
+
+    def _has_it_too(self, received: signal.struct_siginfo) -> bool:
+        """A terminal signals the whole process group, and to many jobs a second Ctrl-C means "quit at once"."""
+        if received.si_code != _SI_KERNEL or os.getpgid(self._pid) != os.getpgrp():
+            return False
+        return received.si_signo != signal.SIGHUP or os.getsid(0) != os.getpid()  # a hang-up goes to the leader alone
+
+
+def exit_as(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the only core worth having is the job's
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,0 +1,82 @@
+"""An agent of `run`'s own, with a collector unless one is given, on a thread beside the job."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+from rankmem_agent import recording
+from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
+from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError
+from rankmem_proto.v1.observation_pb2 import Observation
+
+START_SECONDS = 15.0
+STOP_SECONDS = 5.0
+
+
+@contextlib.contextmanager
+def private_monitor(node: str, collector: Address | None, http: Address, record: Path | None) -> Iterator[str]:
+    """Yields the path of its socket."""
+    short_enough = len(os.fsencode(tempfile.gettempdir())) < SOCKET_PATH_LIMIT - 40
+    with tempfile.TemporaryDirectory(prefix="rankmem-", dir=None if short_enough else "/tmp") as folder:
+        settings = AgentSettings(node, Path(folder, "agent.sock"))
+        started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
+        observations: list[Observation] | None = [] if record else None
+
+        def serve() -> None:
+            try:
+                asyncio.run(_serve(settings, collector, http, observations, started, stopping))
+            except Exception as error:
+                if not started.done():
+                    started.set_exception(error)
+
+        thread = threading.Thread(target=serve, name="monitor", daemon=True)
+        thread.start()
+        try:
+            started.result(START_SECONDS)
+            yield str(settings.socket_path)
+        finally:
+            with contextlib.suppress(concurrent.futures.InvalidStateError):
+                stopping.set_result(None)
+            thread.join(STOP_SECONDS)
+            if record and observations:
+                try:
+                    recording.write(record, observations)
+                except OSError as error:
+                    raise SetupError(f"cannot write the recording to {record}: {error.strerror}") from None
+
+
+async def _serve(
+    settings: AgentSettings,
+    collector: Address | None,
+    http: Address,
+    kept: list[Observation] | None,
+    started: concurrent.futures.Future[None],
+    stopping: concurrent.futures.Future[None],
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        target = str(collector)
+        if collector is None:
+            from rankmem_collector.service import CollectorSettings, running_collector
+
+            target = (
+                await stack.enter_async_context(running_collector(CollectorSettings(ANY_LOCAL_PORT, http)))
+            ).target
+        agent, channel = await stack.enter_async_context(linked_agent(settings.node, target))
+        observations = await stack.enter_async_context(live_sources(settings, channel))
+        following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))
+        started.set_result(None)
+        await asyncio.wrap_future(stopping)
+        following.cancel()
+        agent.leave()
+
+
+async def _keeping(observations: AsyncIterator[Observation], kept: list[Observation]) -> AsyncIterator[Observation]:
+    async for observation in observations:
+        kept.append(observation)
+        yield observation

@@ -1,0 +1,142 @@
+"""What a user sees when a job ends: a row for each rank, the fullest one, the alerts and the OOM."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from rankmem_cli.views.plain import printable
+from rankmem_collector.analysis.wording import count, duration, size
+
+Document = dict[str, Any]
+ROW_LIMIT = 16
+ALERT_LIMIT = 12
+PIPED_WIDTH = 120
+_STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
+_COLUMNS = {"peak": "peak_allocated_bytes", "cached": "cached_bytes", "non-torch": "non_torch_bytes"}
+
+
+def print_summaries(jobs: Sequence[Document], *, stderr: bool) -> None:
+    console = Console(stderr=stderr, highlight=False)
+    if not console.is_terminal:
+        console.width = PIPED_WIDTH
+    for job in jobs:
+        console.print()
+        for part in summary(job):
+            console.print(part)
+
+
+def summary(job: Document) -> Iterator[RenderableType]:
+    ranks = job["ranks"]
+    yield _text(_heading(job), "bold")
+    shown = sorted(sorted(ranks, key=_fullness)[:ROW_LIMIT], key=lambda rank: rank["rank"])
+    yield _table(shown)
+    if len(shown) < len(ranks):
+        yield _text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
+    yield from map(_text, _remarks(job))
+    yield from _alerts(job)
+    yield from _first_oom(job)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _heading(job: Document) -> str:
+    seen, world_size = len(job["ranks"]), job["world_size"] or 0
+    facts = [job["program"], f"{seen} of {world_size} ranks" if seen < world_size else count(seen, "rank")]
+    if steps := max((rank["steps"] or 0 for rank in job["ranks"]), default=0):
+        facts.append(count(steps, "step"))
+    facts.append(duration(job["ended_at"] - job["started_at"]) if job["ended_at"] else "still running")
+    return f"Job {job['job_id']}: {', '.join(filter(None, facts))}"
+
+
+def _need(rank: Document) -> int:
+    return int(rank["peak_allocated_bytes"] or rank["process_bytes"] or 0)
+
+
+def _fullness(rank: Document) -> tuple[bool, int, int]:
+    return rank["headroom_bytes"] is None, rank["headroom_bytes"] or 0, -_need(rank)
+
+
+def _table(ranks: Sequence[Document]) -> Table:
+    columns = {**_COLUMNS, "headroom": "headroom_bytes"}
+    if any(not rank["probed"] for rank in ranks):
+        columns["on card"] = "process_bytes"
+    if any(rank["gpu_uuid"] is None for rank in ranks):
+        columns["host RAM"] = "host_bytes"
+    places = {"rank": "rank", "stage": "pp_stage"} | ({"node": "node"} if len({r["node"] for r in ranks}) > 1 else {})
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for title in (*places, *columns):
+        table.add_column(title, justify="right")
+    for rank in ranks:
+        table.add_row(
+            *(_text("-" if rank[key] is None else str(rank[key])) for key in places.values()),
+            *(_text("-" if rank[key] is None else size(rank[key])) for key in columns.values()),
+        )
+    return table
+
+
+def _remarks(job: Document) -> Iterator[str]:
+    ranks = job["ranks"]
+    on_cards = sorted((rank for rank in ranks if _need(rank)), key=_fullness)
+    if not on_cards:
+        yield "No rank allocated GPU memory, so only host memory is shown."
+    elif not any(rank["probed"] for rank in on_cards):
+        yield "The job had no probe: these are NVML's figures, which include its cache."
+    elif all(rank["headroom_bytes"] is None for rank in on_cards):
+        yield "NVML gave no figures, so this is the allocator's side only."
+    if len(on_cards) > 1:
+        yield _fullest(on_cards)
+    if len(ranks) < (job["world_size"] or 0):
+        yield "To see ranks on other nodes, give every node's `rankmem run` the same --collector."
+    if job["caught_ooms"]:
+        yield f"The job caught {count(job['caught_ooms'], 'OOM')} and went on."
+
+
+def _fullest(ranks: Sequence[Document]) -> str:
+    first, second, last = ranks[0], ranks[1], ranks[-1]
+    by_headroom = first["headroom_bytes"] is not None and last["headroom_bytes"] is not None
+
+    def gap(other: Document) -> int:
+        return int(other["headroom_bytes"] - first["headroom_bytes"] if by_headroom else _need(first) - _need(other))
+
+    if gap(last) < 1 << 20:
+        return "All ranks are equally full."
+    if second is last or gap(second) < 1 << 20 or gap(second) == gap(last):
+        return f"Rank {first['rank']} is fullest, by {size(gap(last))} over rank {last['rank']}."
+    return (
+        f"Rank {first['rank']} is fullest, by {size(gap(second))} over rank {second['rank']} "
+        f"and {size(gap(last))} over rank {last['rank']}."
+    )
+
+
+def _alerts(job: Document) -> Iterator[RenderableType]:
+    alerts = job["alerts"]
+    if not alerts:
+        yield _text("No alerts.")
+        return
+    table = Table.grid(padding=(0, 2))
+    for justify in ("right", "left", "left"):
+        table.add_column(justify=justify, no_wrap=True)
+    table.add_column(overflow="fold")
+    for alert in alerts[-ALERT_LIMIT:]:
+        when = _text(duration(max(0, alert["fired_at"] - job["started_at"])), "dim")
+        table.add_row(
+            when, _text(alert["severity"], _STYLES[alert["severity"]]), alert["name"], _text(alert["summary"])
+        )
+    yield _text("Alerts:" if len(alerts) <= ALERT_LIMIT else f"The last {ALERT_LIMIT} of {len(alerts)} alerts:", "bold")
+    yield Padding.indent(table, 2)
+
+
+def _first_oom(job: Document) -> Iterator[RenderableType]:
+    oom = next((oom for oom in job["ooms"] if oom["fatal"]), None)
+    if oom is not None:
+        yield _text(f"Why rank {oom['rank']} ran out ({oom['cause']}):", "bold")
+        yield Padding.indent(_text(" ".join(oom["evidence"])), 2)
+        yield _text("What to change:", "bold")
+        yield from (Padding.indent(_text(f"- {advice}"), 2) for advice in oom["advice"])

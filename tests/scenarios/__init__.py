@@ -1,0 +1,1 @@
+"""Records the jobs in tests/jobs, and scores rankmem on the recordings."""

@@ -1,0 +1,53 @@
+"""Runs scenarios under gpusim in real time, and keeps what the agent saw. From tests/: python -m scenarios.record"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from scenarios.catalogue import JOBS, SCENARIOS, TESTS, recording_of
+from support.cgroup import memory_limit
+
+GPUSIM = TESTS / "gpusim/gpusim"
+
+
+def record(name):
+    scenario, recording = SCENARIOS[name], recording_of(name)
+    recording.parent.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        env = os.environ | scenario["env"] | {"GPUSIM_LEDGER": str(scratch / "ledger")}
+        env["RANKMEM_DATA_DIR"] = str(scratch / "data")
+        log = stack.enter_context((scratch / "log").open("w"))
+        how = {"cwd": JOBS, "env": env, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        if scenario["beside"]:
+            beside = stack.enter_context(subprocess.Popen([GPUSIM, sys.executable, *scenario["beside"]], **how))
+            stack.callback(beside.kill)
+        limit = stack.enter_context(memory_limit(scenario["host_limit_mib"])) if "host_limit_mib" in scenario else []
+        watch = [Path(sys.executable).with_name("rankmem"), "run", "--record", recording, "--job-id", name, "--"]
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launch.append(f"--nproc-per-node={scenario['ranks']}")
+        status = subprocess.run([GPUSIM, *watch, *limit, *launch, *scenario["command"]], **how).returncode
+        as_labelled = bool(status) == bool(scenario["oom"])
+        output = "" if as_labelled else f", against its label:\n{(scratch / 'log').read_text()[-2000:]}"
+        print(f"{name}: exit status {status}{output}", flush=True)
+        return as_labelled
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="scenarios to record (default: all)")
+    parser.add_argument("--at-once", type=int, default=2)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(SCENARIOS):
+        parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
+    with ThreadPoolExecutor(args.at_once) as pool:
+        return int(not all(list(pool.map(record, args.names or SCENARIOS))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,27 @@
+"""A real memory cgroup, below the one that the tests run in."""
+
+import contextlib
+import os
+import secrets
+import time
+from pathlib import Path
+
+from rankmem_agent.cgroups import Cgroups
+
+
+@contextlib.contextmanager
+def memory_limit(mib):
+    """Yields a prefix that runs a command under the limit. Raises OSError where no such cgroup can be made."""
+    folder = Path(Cgroups().path_of(os.getpid()) or "/nonexistent") / f"rankmem-test-{secrets.token_hex(4)}"
+    folder.mkdir()
+    try:
+        limit = folder / "memory.limit_in_bytes"
+        (limit if limit.exists() else folder / "memory.max").write_text(str(mib << 20))
+        yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(folder)]
+    finally:
+        for _ in range(50):  # busy until its last process has gone
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+            if not folder.exists():
+                break
+            time.sleep(0.1)
