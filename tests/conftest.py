@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.host import Host
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use this machine's cards instead of gpusim")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.config.getoption("--real-gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped, which CI does not allow: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture
+def hosts(request):
+    """Makes hosts: hosts(gpus=8, mib=40960), or hosts(gpus=0) for one with no NVIDIA driver."""
+    made = []
+
+    def make(**settings):
+        made.append(Host(f"node-{len(made) + 1}", real_gpu=request.config.getoption("--real-gpu"), **settings))
+        return made[-1]
+
+    yield make
+    for host in reversed(made):
+        host.close()
+
+
+@pytest.fixture
+def host(hosts):
+    """A host with eight 40 GiB cards."""
+    return hosts()
+
+
+@pytest.fixture
+def bare_host(hosts):
+    """A host with no NVIDIA driver."""
+    return hosts(gpus=0)
