@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from rankmem_agent.exits import exit_of
 from rankmem_agent.rank_messages import RefusedError, check
 from rankmem_proto import rpc
 from rankmem_proto.v1.observation_pb2 import Departure, Peer, RankEvent
-from rankmem_proto.v1.rank_pb2 import AgentMessage, Poll, RankMessage
+from rankmem_proto.v1.rank_pb2 import AgentMessage, Poll, RankMessage, Risk
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ MESSAGES_PER_CYCLE = 64  # a rank that sends more is not read until the next one
 OUTBOX_LIMIT = 1024
 
 _POLL = AgentMessage(poll=Poll())
+_NO_RISK = Risk()
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Process:
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     messages_this_cycle: int = 0
     said_goodbye: bool = False
+    risk_id: str | None = None  # the last that was sent on this stream
     reserved: list[tuple[int, int]] = field(default_factory=list)
     reserving: bool = True  # its reserved memory moved between its last two samples
 
@@ -78,6 +80,14 @@ class RankService:
             await asyncio.wait_for(_all_answered(asked), POLL_WAIT_SECONDS)
         events, self._events = self._events, []
         return events
+
+    def warn(self, risks: Mapping[str, Risk]) -> None:
+        """Tells each rank whose risk has changed. One that is not listed has none."""
+        for process in self._processes.values():
+            risk = risks.get(process.id, _NO_RISK)
+            if process.outbox and not process.outbox.full() and risk.id != process.risk_id:
+                process.outbox.put_nowait(AgentMessage(risk=risk))
+                process.risk_id = risk.id
 
     def close(self) -> None:
         for task in self._tasks:
@@ -124,7 +134,7 @@ class RankService:
         if process is None:
             process = self._processes[process_id] = _Process(process_id, peer)
             self._spawn(self._follow(process))
-        process.outbox = outbox
+        process.outbox, process.risk_id = outbox, None
         process.stream_changed.set()
         return process
 

@@ -10,8 +10,6 @@ from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-
 from rankmem_agent.cards import CardSource
 from rankmem_agent.cgroups import Cgroups
 from rankmem_agent.host import HostSource
@@ -67,12 +65,12 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def linked_agent(node: str, collector: str) -> AsyncIterator[tuple[Agent, grpc.aio.Channel]]:
+async def linked_agent(node: str, collector: str) -> AsyncIterator[Agent]:
     async with channels.async_channel(collector) as channel:
         uplink = Uplink(channel, collector)
         sending = asyncio.create_task(uplink.run())
         try:
-            yield Agent(node, uplink), channel
+            yield Agent(node, uplink)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(uplink.drained(), FLUSH_SECONDS)
         finally:
@@ -80,13 +78,12 @@ async def linked_agent(node: str, collector: str) -> AsyncIterator[tuple[Agent, 
 
 
 @contextlib.asynccontextmanager
-async def live_sources(
-    settings: AgentSettings, collector: grpc.aio.Channel
-) -> AsyncIterator[AsyncIterator[Observation]]:
+async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator[AsyncIterator[Observation]]:
     """Opens the ranks' socket and NVML, and yields what they show."""
     ranks, cards = RankService(), CardSource()
+    uplink.on_risks = ranks.warn
     server = channels.new_server(
-        ranks.handlers(), query_relay(collector), message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES
+        ranks.handlers(), query_relay(uplink.channel), message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES
     )
     _claim(settings.socket_path)
     server.add_insecure_port(channels.unix_target(settings.socket_path))

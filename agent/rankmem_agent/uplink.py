@@ -5,11 +5,13 @@ import contextlib
 import logging
 import secrets
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 
 import grpc
 
 from rankmem_proto import rpc
 from rankmem_proto.v1.collector_pb2 import NodeReport
+from rankmem_proto.v1.rank_pb2 import Risk
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,8 @@ RETRY_SECONDS = 0.5
 
 class Uplink:
     def __init__(self, channel: grpc.aio.Channel, target: str) -> None:
+        self.channel = channel
+        self.on_risks: Callable[[Mapping[str, Risk]], None] = lambda risks: None
         self._report = rpc.caller(channel, rpc.COLLECTOR_SERVICE, "Report")
         self._target = target
         self._agent_id = secrets.token_hex(8)
@@ -49,6 +53,7 @@ class Uplink:
             try:
                 async for message in call:
                     self._acknowledged(message.sequence)
+                    self.on_risks(message.risks)
             except grpc.aio.AioRpcError as error:
                 self._failed(error)
             finally:

@@ -52,6 +52,6 @@ async def loop(recordings: Sequence[Sequence[Observation]], settings: CollectorS
 
 
 async def _play(observations: Sequence[Observation], node: str, collector: str, *, real_time: bool) -> None:
-    async with linked_agent(node, collector) as (agent, _):
+    async with linked_agent(node, collector) as agent:
         await agent.follow(recording.play(observations, real_time=real_time), lossless=True)
         agent.leave()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import grpc
@@ -12,6 +12,7 @@ from rankmem_collector.health import Health
 from rankmem_collector.state.fleet import Fleet
 from rankmem_proto import rpc
 from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
+from rankmem_proto.v1.rank_pb2 import Risk
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,26 @@ def ingest_service(fleet: Fleet, health: Health) -> grpc.GenericRpcHandler:
                 except Exception:  # acknowledged all the same, or the agent would send it for ever
                     health.refused.inc()
                     log.exception("could not take in a report from %r", report.node)
-                await context.write(CollectorMessage(sequence=report.sequence))
+                await context.write(CollectorMessage(sequence=report.sequence, risks=dict(_risks(fleet, report))))
 
     return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=take_reports)
+
+
+def _risks(fleet: Fleet, report: NodeReport) -> Iterator[tuple[str, Risk]]:
+    for rank in report.ranks:
+        job, process = fleet.find(report.node, rank.identity.process_id) or (None, None)
+        alert = job.alerts.firing.get("OomRisk") if job else None
+        if job and alert and (condition := alert.condition).severity != "info":
+            risk = Risk(
+                id=f"{alert.fired_at:.3f}",
+                severity=condition.severity,
+                cause=condition.cause,
+                rank=condition.rank,
+                eta_seconds=None if condition.eta_seconds is None else round(condition.eta_seconds),
+                summary=condition.summary,
+                print=process is job.roster.first_live,  # launchers often show only the first rank's output
+            )
+            yield rank.identity.process_id, risk
 
 
 def _parse(data: bytes) -> NodeReport:

@@ -122,7 +122,7 @@ def _job(out: _Families, job: Job, fleet: Fleet) -> None:
     out.add("job_world_size", "Ranks that the job says it has.", labels, job.roster.world_size)
     stages = imbalance.between_stages(heard)
     ratios = {"ranks": max((each.ratio for each in imbalance.within_stages(heard)), default=None)}
-    for scope, ratio in (ratios | {"stages": stages and stages.ratio}).items():
+    for scope, ratio in (ratios | {"stages": stages.ratio if stages else None}).items():
         help_text = "(fullest - emptiest) / fullest, among ranks that should be equal or between stages."
         out.add("job_imbalance_ratio", help_text, {**labels, "scope": scope}, ratio)
     for rank in heard:

@@ -6,8 +6,9 @@ It uses the standard library only, and does nothing until the job itself imports
 from __future__ import annotations
 
 from rankmem import _imports
+from rankmem._risk import Risk, at_risk, on_risk
 
-__all__ = ["attach"]
+__all__ = ["Risk", "at_risk", "attach", "on_risk"]
 
 _attached = False
 

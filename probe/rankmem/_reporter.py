@@ -13,7 +13,7 @@ import time
 from collections import deque
 from typing import Protocol
 
-from rankmem import _wire
+from rankmem import _risk, _wire
 from rankmem._transport import Stream
 
 DEFAULT_SOCKET = "/run/rankmem/agent.sock"
@@ -148,6 +148,8 @@ class Reporter:
         for message in messages:
             if message.refused:
                 self._retry_at = self._refused_until = time.monotonic() + RETRY_AFTER_REFUSAL_SECONDS
+            if message.notice is not None:
+                _risk.hear(*message.notice)
             while message.ack_id and self._parcels and self._parcels[0].ack_id <= message.ack_id:
                 self._parcels.popleft().settled.set()
         return any(message.poll for message in messages)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankmem._risk import Risk
+
 if TYPE_CHECKING:
     from rankmem._allocator import Allocators, Reading
     from rankmem._identity import Place
@@ -25,10 +27,17 @@ class Oom(NamedTuple):
     escaped: bool = False
 
 
+class Notice(NamedTuple):
+    id: str
+    risk: Risk | None  # None: it has passed
+    to_print: bool
+
+
 class AgentMessage(NamedTuple):
     poll: bool
     ack_id: int | None
     refused: bool
+    notice: Notice | None
 
 
 def identity(
@@ -121,8 +130,20 @@ def with_ack_id(message: bytes, ack_id: int) -> bytes:
 
 def agent_message(data: bytes) -> AgentMessage:
     fields = _decode(data)
-    ack_id = fields.get(2)
-    return AgentMessage(poll=1 in fields, ack_id=ack_id if isinstance(ack_id, int) else None, refused=3 in fields)
+    ack_id, risk = fields.get(2), fields.get(4)
+    return AgentMessage(
+        poll=1 in fields,
+        ack_id=ack_id if isinstance(ack_id, int) else None,
+        refused=3 in fields,
+        notice=_notice(_decode(risk)) if isinstance(risk, bytes) else None,
+    )
+
+
+def _notice(fields: dict[int, int | bytes]) -> Notice:
+    texts = {field: value.decode(errors="replace") for field, value in fields.items() if isinstance(value, bytes)}
+    numbers = {field: value for field, value in fields.items() if isinstance(value, int)}
+    risk = Risk(texts.get(2, ""), texts.get(3, ""), numbers.get(4, 0), numbers.get(5), texts.get(6, ""))
+    return Notice(texts.get(1, ""), risk if texts.get(1) else None, bool(numbers.get(7)))
 
 
 def _varint(value: int) -> bytes:

@@ -46,8 +46,10 @@ def agent(
 
                 own = await stack.enter_async_context(running_collector(CollectorSettings(listen, http, insecure)))
             target = own.target if collector is None else str(collector)
-            running, channel = await stack.enter_async_context(linked_agent(node, target))
-            observations = await stack.enter_async_context(live_sources(AgentSettings(node, socket_path), channel))
+            running = await stack.enter_async_context(linked_agent(node, target))
+            observations = await stack.enter_async_context(
+                live_sources(AgentSettings(node, socket_path), running.uplink)
+            )
             log.info("node %s is listening for ranks on %s", node, socket_path)
             if collector is None:
                 log.info("running a collector inside; metrics are at %s/metrics", own.http_url)

@@ -67,8 +67,8 @@ async def _serve(
             target = (
                 await stack.enter_async_context(running_collector(CollectorSettings(ANY_LOCAL_PORT, http)))
             ).target
-        agent, channel = await stack.enter_async_context(linked_agent(settings.node, target))
-        observations = await stack.enter_async_context(live_sources(settings, channel))
+        agent = await stack.enter_async_context(linked_agent(settings.node, target))
+        observations = await stack.enter_async_context(live_sources(settings, agent.uplink))
         following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))
         started.set_result(None)
         await asyncio.wrap_future(stopping)

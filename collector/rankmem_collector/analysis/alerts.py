@@ -22,6 +22,7 @@ class Condition:
     node: str | None = None
     gpu_uuid: str | None = None
     pp_stage: int | None = None
+    eta_seconds: float | None = None
     proven: bool = False  # its rule has already seen it last, so it fires at once
 
     @property

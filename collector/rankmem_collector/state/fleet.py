@@ -49,6 +49,11 @@ class Fleet:
     def is_silent(self, node: str) -> bool:
         return node not in self.nodes or self.clock() - self.nodes[node].heard_at > SILENT_SECONDS
 
+    def find(self, node: str, process_id: str) -> tuple[Job, Process] | None:
+        key = _process_key(node, process_id)
+        job = self.nodes[node].jobs_of.get(key) if node in self.nodes else None
+        return (job, job.roster.live[key]) if job else None
+
     def ingest(self, report: NodeReport) -> None:
         now = self.clock()
         if report.leaving:
@@ -97,7 +102,7 @@ class Fleet:
             del self.nodes[report.node]
 
     def _take_rank(self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> Job:
-        process_id = f"{report.node}/{rank.identity.process_id}"
+        process_id = _process_key(report.node, rank.identity.process_id)
         job, before = self._job_for(rank, report.at), node.jobs_of.get(process_id)
         if before is not job:
             job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
@@ -138,3 +143,7 @@ class Fleet:
             if not job.roster.latest():
                 self._by_key = {key: other for key, other in self._by_key.items() if other is not job}
         return process
+
+
+def _process_key(node: str, process_id: str) -> str:
+    return f"{node}/{process_id}"

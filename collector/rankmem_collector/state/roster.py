@@ -10,6 +10,7 @@ class Roster:
     def __init__(self) -> None:
         self.live: dict[str, Process] = {}
         self.world_size: int | None = None
+        self.first_live: Process | None = None
         self._ended: dict[int, Process] = {}  # for each rank, the latest of its processes to end,
         self._tightest_ended: dict[int, Process] = {}  # and the one that came nearest to running out
         self._stale = False
@@ -23,7 +24,7 @@ class Roster:
 
     def end(self, process_id: str) -> None:
         self.settle()
-        process = self.live.pop(process_id)
+        process = self.remove(process_id)
         process.track.ended = True
         if process.number is not None:
             self._ended[process.number] = process
@@ -63,6 +64,7 @@ class Roster:
             number = next(number for number in numbers if number >= first_spare and number not in taken)
             taken[number] = process
             _assign(process, number, has_peers=process.track.unprobed)
+        self.first_live = taken[min(taken)] if taken else None
 
     def _with_live(self, ended: dict[int, Process]) -> list[Process]:
         self.settle()

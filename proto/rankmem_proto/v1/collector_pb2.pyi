@@ -20,10 +20,19 @@ OUTCOME_CAUGHT: Outcome
 OUTCOME_FATAL: Outcome
 
 class CollectorMessage(_message.Message):
-    __slots__ = ("sequence",)
+    __slots__ = ("sequence", "risks")
+    class RisksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _rank_pb2.Risk
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_rank_pb2.Risk, _Mapping]] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    RISKS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
-    def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+    risks: _containers.MessageMap[str, _rank_pb2.Risk]
+    def __init__(self, sequence: _Optional[int] = ..., risks: _Optional[_Mapping[str, _rank_pb2.Risk]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
     __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving")

@@ -20,14 +20,34 @@ class RankMessage(_message.Message):
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., oom: _Optional[_Union[Oom, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ack_id: _Optional[int] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
-    __slots__ = ("poll", "ack_id", "refusal")
+    __slots__ = ("poll", "ack_id", "refusal", "risk")
     POLL_FIELD_NUMBER: _ClassVar[int]
     ACK_ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RISK_FIELD_NUMBER: _ClassVar[int]
     poll: Poll
     ack_id: int
     refusal: str
-    def __init__(self, poll: _Optional[_Union[Poll, _Mapping]] = ..., ack_id: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
+    risk: Risk
+    def __init__(self, poll: _Optional[_Union[Poll, _Mapping]] = ..., ack_id: _Optional[int] = ..., refusal: _Optional[str] = ..., risk: _Optional[_Union[Risk, _Mapping]] = ...) -> None: ...
+
+class Risk(_message.Message):
+    __slots__ = ("id", "severity", "cause", "rank", "eta_seconds", "summary", "print")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ETA_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    PRINT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    severity: str
+    cause: str
+    rank: int
+    eta_seconds: int
+    summary: str
+    print: bool
+    def __init__(self, id: _Optional[str] = ..., severity: _Optional[str] = ..., cause: _Optional[str] = ..., rank: _Optional[int] = ..., eta_seconds: _Optional[int] = ..., summary: _Optional[str] = ..., print: bool = ...) -> None: ...
 
 class Poll(_message.Message):
     __slots__ = ()

@@ -43,7 +43,8 @@ def about(
     summary: str,
     *,
     cause: str = "unknown",
+    eta_seconds: float | None = None,
     proven: bool = False,
 ) -> Condition:
     gpu_uuid = card.gpu_uuid if card else None
-    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, proven)
+    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, eta_seconds, proven)

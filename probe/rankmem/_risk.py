@@ -1,0 +1,78 @@
+"""Lets the job hear that it is heading for an OOM."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
+if TYPE_CHECKING:
+    from typing import Callable
+
+
+class Risk:
+    """A warning that a rank of this job will run out of memory. Every rank gets the same one."""
+
+    def __init__(self, severity: str, cause: str, rank: int, eta_seconds: int | None, summary: str) -> None:
+        self.severity = severity  # "warning" or "critical"
+        self.cause = cause
+        self.rank = rank
+        self.eta_seconds = eta_seconds
+        self.summary = summary
+
+    def __repr__(self) -> str:
+        return f"<Risk {self.severity}: {self.summary}>"
+
+
+class _Heard:
+    notice_id = ""
+    risk: Risk | None = None
+
+
+_callbacks: list[Callable[[Risk], object]] = []
+
+
+def at_risk() -> bool:
+    """Whether a warning stands for this job. It only reads a flag, so call it at every step if you like.
+
+    Ranks hear it at slightly different moments: agree on it with an all-reduce before a collective depends on it.
+    """
+    return _Heard.risk is not None
+
+
+def on_risk(callback: Callable[[Risk], object]) -> Callable[[Risk], object]:
+    """Calls `callback` with each new warning, on a thread of its own. Usable as a decorator.
+
+    The job is in the middle of a step then, so log or set a flag, and leave CUDA and collectives to the loop.
+    """
+    _callbacks.append(callback)
+    if _Heard.risk is not None:
+        _call_back(callback, _Heard.risk)
+    return callback
+
+
+def hear(notice_id: str, risk: Risk | None, to_print: bool) -> None:
+    """On the probe's thread. A restarted agent says the same thing again."""
+    if notice_id == _Heard.notice_id:
+        return
+    _Heard.notice_id, _Heard.risk = notice_id, risk
+    if risk is None:
+        return
+    if to_print and os.environ.get("RANKMEM_QUIET", "").lower() not in ("1", "true", "yes", "on"):
+        _call_back(_print, risk)
+    for callback in list(_callbacks):
+        _call_back(callback, risk)
+
+
+def _call_back(callback: Callable[[Risk], object], risk: Risk) -> None:
+    import threading
+
+    # A callback that blocks, or a full pipe on stderr, must not stop the samples.
+    threading.Thread(target=callback, args=(risk,), name="rankmem-risk", daemon=True).start()
+
+
+def _print(risk: Risk) -> None:
+    line = "".join(letter if letter.isprintable() else " " for letter in f"rankmem: {risk.severity}: {risk.summary}")
+    try:
+        os.write(2, f"{line}\n".encode(errors="replace"))  # past sys.stderr, whose lock the job may hold
+    except OSError:
+        return
