@@ -1,0 +1,54 @@
+# Routes rankmem's alerts, whether a collector pushes them or Prometheus's rules raise them.
+# The receivers are placeholders: put your own pager, chat or mail in their place.
+
+route:
+  receiver: default
+  # One group for each alert, so that a new or louder one never waits behind another.
+  group_by: [alertname, job_id, severity]
+  # A job can die within the default wait of 30 s, and its warning would never be sent.
+  group_wait: 0s
+  group_interval: 30s
+  repeat_interval: 4h
+  routes:
+    # Worth knowing, and on the dashboards, but it pages no one.
+    - matchers: ['severity="info"']
+      receiver: nobody
+
+    # Faults of rankmem itself go to those who run the cluster. One fault can hit many nodes, so these gather first.
+    - matchers: ['alertname=~"Rankmem.+"']
+      receiver: admins
+      group_wait: 30s
+
+    # Examples: a job's alerts go to its owner. The first match wins.
+    - matchers: ['user="example-user"']
+      receiver: example-user
+    - matchers: ['account="example-account"'] # Slurm
+      receiver: example-team
+    - matchers: ['namespace="example-namespace"'] # Kubernetes
+      receiver: example-team
+
+inhibit_rules:
+  # A forecast is no news once it has come true. Alertmanager sends nothing for a muted alert, not even that it has
+  # resolved, so the OutOfMemory message is the last word on the job's OomRisk.
+  - source_matchers: ['alertname="OutOfMemory"']
+    target_matchers: ['alertname="OomRisk"']
+    equal: [job_id]
+
+receivers:
+  - name: nobody
+  - name: default
+    webhook_configs:
+      - url: http://127.0.0.1:5001/default
+        send_resolved: true
+  - name: admins
+    webhook_configs:
+      - url: http://127.0.0.1:5001/admins
+        send_resolved: true
+  - name: example-user
+    webhook_configs:
+      - url: http://127.0.0.1:5001/example-user
+        send_resolved: true
+  - name: example-team
+    webhook_configs:
+      - url: http://127.0.0.1:5001/example-team
+        send_resolved: true
