@@ -1,0 +1,161 @@
+"""A stand-in rank: a real process on stock grpcio and generated code, with no torch.
+
+    rank = Rank(host, job_id="train", rank=0, world_size=2)
+    rank.hold(mib=1024, card=1)  # on the simulated card too, where the host has one
+    rank.step()
+    rank.oom()
+    rank.exit(1)
+
+Each call returns once the agent has acknowledged it. Run as a program, this file is the rank.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import queue
+import secrets
+import subprocess
+import sys
+import threading
+import time
+import uuid
+
+import grpc
+
+from rankmem_proto import channels, rpc
+from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.v1.query_pb2 import JobsRequest
+from rankmem_proto.v1.rank_pb2 import Allocator, Goodbye, Identity, Oom, RankMessage, Sample
+
+MIB = 1 << 20
+
+
+class Rank:
+    """`identity` has the fields of an Identity. Only root can play another `uid`."""
+
+    def __init__(self, host, *, verified=True, uid=None, **identity):
+        if uid is not None:
+            if os.geteuid() != 0:
+                import pytest
+
+                pytest.skip("only root can play another user")
+            host.folder.chmod(0o755)
+        self.process = host.start(sys.executable, __file__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.pid = self.process.pid
+        self._do("join", verified, uid, {"job_id": "job", **identity})
+
+    def hold(self, mib, card=0):
+        """Allocates this much more."""
+        self._do("hold", mib, card)
+
+    def step(self, steps=1):
+        self._do("step", steps)
+
+    def oom(self, mib=1 << 16, card=0, escaped=False):
+        self._do("oom", mib, card, escaped)
+
+    def visible_jobs(self, **request):
+        """The ids of the jobs that the agent's relay shows to this process."""
+        return self._do("visible_jobs", request)
+
+    def exit(self, status=0):
+        self._do("goodbye", status)
+        self.vanish(status)
+
+    def vanish(self, status):
+        """Exits with no goodbye, as os._exit does."""
+        print(json.dumps(["vanish", status]), file=self.process.stdin, flush=True)
+        assert self.process.wait() == status, self.process.output
+
+    def _do(self, *command):
+        print(json.dumps(command), file=self.process.stdin, flush=True)
+        reply = self.process.stdout.readline()
+        assert reply, self.process.output
+        return json.loads(reply)
+
+
+class _Player:
+    def __init__(self):
+        self._path = os.environ["RANKMEM_SOCKET"]
+        self._channel = grpc.insecure_channel(channels.unix_target(self._path))
+        self._outbox, self._acks = queue.SimpleQueue(), queue.SimpleQueue()
+        self._steps, self._cards, self._uid = 0, {}, None
+
+    def join(self, verified, uid, identity):
+        self._uid = uid
+        with self._proof() if verified else contextlib.nullcontext() as metadata:
+            watch = rpc.caller(self._channel, rpc.RANK_SERVICE, "Watch")
+            replies = watch(iter(self._outbox.get, None), metadata=metadata)
+            self._outbox.put(RankMessage(identity=Identity(process_id=secrets.token_hex(8), **identity)))
+            threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
+            self._deliver(sample=self._sample())
+
+    def hold(self, mib, card):
+        gpu_uuid = _take_simulated(card, mib * MIB) if "GPUSIM_LEDGER" in os.environ else ""
+        held = mib * MIB + self._cards.get(card, Allocator()).allocated_bytes
+        figures = dict.fromkeys(("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "high_bytes"), held)
+        self._cards = self._cards | {card: Allocator(device=card, gpu_uuid=gpu_uuid, **figures)}
+        self._deliver(sample=self._sample())
+
+    def step(self, steps):
+        self._steps += steps
+        self._deliver(sample=self._sample())
+
+    def oom(self, mib, card, escaped):
+        held = self._cards.get(card, Allocator()).allocated_bytes
+        sizes = {"requested_bytes": mib * MIB, "allocated_bytes": held, "reserved_bytes": held}
+        oom = Oom(id=secrets.token_hex(8), at=time.time(), steps=self._steps, escaped=escaped, device=card, **sizes)
+        self._deliver(oom=oom)
+
+    def visible_jobs(self, request):
+        with self._proof() as metadata:
+            reply = rpc.caller(self._channel, rpc.QUERY_SERVICE, "ListJobs")(JobsRequest(**request), 60, metadata)
+        return sorted(json.loads(job)["job_id"] for job in reply.jobs)
+
+    def goodbye(self, status):
+        self._deliver(goodbye=Goodbye(exit_status=status))
+
+    def vanish(self, status):
+        os._exit(status)
+
+    @contextlib.contextmanager
+    def _proof(self):
+        own = os.geteuid()
+        with contextlib.ExitStack() as stack:
+            os.seteuid(own if self._uid is None else self._uid)  # the kernel notes who connects
+            metadata = stack.enter_context(proof_of_identity(self._path, timeout_seconds=60))
+            os.seteuid(own)
+            yield metadata
+
+    def _sample(self):
+        return Sample(steps=self._steps, allocators=self._cards.values())
+
+    def _deliver(self, **kind):
+        self._outbox.put(RankMessage(ack_id=1, **kind))
+        self._acks.get(timeout=90)
+
+    def _listen(self, replies):
+        with contextlib.suppress(grpc.RpcError):
+            for reply in replies:
+                if reply.HasField("poll"):
+                    self._outbox.put(RankMessage(sample=self._sample()))
+                elif reply.ack_id:
+                    self._acks.put(reply.ack_id)
+
+
+def _take_simulated(card, size_bytes):
+    """Returns the card's UUID, as torch spells it."""
+    cuda, properties = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
+    assert cuda.cudaSetDevice(card) == 0
+    assert not size_bytes or cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size_bytes)) == 0
+    cuda.cudaGetDeviceProperties(properties, card)
+    return str(uuid.UUID(bytes=properties.raw[256:272]))
+
+
+if __name__ == "__main__":
+    player = _Player()
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(getattr(player, name)(*arguments)), flush=True)
+    os._exit(0)
