@@ -1,5 +1,6 @@
 """Answers questions about jobs."""
 
+import asyncio
 import json
 from importlib import metadata
 from typing import Any
@@ -7,9 +8,20 @@ from typing import Any
 import grpc
 
 from rankmem_collector.documents import Document, job_document
+from rankmem_collector.history.keeper import History
+from rankmem_collector.state import decode
 from rankmem_collector.state.fleet import Fleet
 from rankmem_proto import rpc
-from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsReply, JobsRequest
+from rankmem_proto.v1.query_pb2 import (
+    DescribeRequest,
+    Description,
+    JobsReply,
+    JobsRequest,
+    RecordReply,
+    RecordRequest,
+    RecordsReply,
+    RecordsRequest,
+)
 
 
 def find_jobs(fleet: Fleet, request: JobsRequest) -> list[Document]:
@@ -22,11 +34,24 @@ def find_jobs(fleet: Fleet, request: JobsRequest) -> list[Document]:
     ]
 
 
-def query_service(fleet: Fleet, http_url: str) -> grpc.GenericRpcHandler:
+def query_service(fleet: Fleet, history: History, http_url: str) -> grpc.GenericRpcHandler:
     async def describe(request: DescribeRequest, context: Any) -> Description:
         return Description(version=metadata.version("rankmem"), http_url=http_url)
 
     async def list_jobs(request: JobsRequest, context: Any) -> JobsReply:
         return JobsReply(jobs=[json.dumps(document) for document in find_jobs(fleet, request)])
 
-    return rpc.handlers(rpc.QUERY_SERVICE, Describe=describe, ListJobs=list_jobs)
+    async def list_records(request: RecordsRequest, context: Any) -> RecordsReply:
+        entries, problem = await history.entries(decode.known(request, "uid"), request.limit or None)
+        return RecordsReply(entries=await asyncio.to_thread(lambda: list(map(json.dumps, entries))), problem=problem)
+
+    async def get_record(request: RecordRequest, context: Any) -> RecordReply:
+        record, problem = await history.record(request.record_id, decode.known(request, "uid"))
+        if record is None:
+            return RecordReply(problem=problem)
+        job = await asyncio.to_thread(lambda: json.dumps(record.document(with_timeline=request.with_timeline)))
+        return RecordReply(job=job, problem=problem)
+
+    return rpc.handlers(
+        rpc.QUERY_SERVICE, Describe=describe, ListJobs=list_jobs, ListRecords=list_records, GetRecord=get_record
+    )

@@ -10,6 +10,8 @@ from aiohttp import web
 
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.health import Health
+from rankmem_collector.history.keeper import History
+from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.ingest import ingest_service
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
@@ -26,11 +28,13 @@ class CollectorSettings:
     http: Address
     insecure: bool = False  # may listen beyond loopback
     thresholds: Thresholds = field(default_factory=Thresholds)
+    history: HistorySettings | None = None  # None stores nothing
 
 
 @dataclass(frozen=True)
 class RunningCollector:
     fleet: Fleet
+    history: History
     target: str  # for gRPC
     http_url: str
 
@@ -44,9 +48,11 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
         # grpcio says little when it cannot bind, so the address is tried first.
         with listening_socket(settings.listen, beyond_loopback=settings.insecure) as trial:
             host = trial.getsockname()[0]
+        # Entered before the server, so that it stores the live jobs after their last report.
+        history = await stack.enter_async_context(History(fleet, health, settings.history).running())
         server = channels.new_server(
             ingest_service(fleet, health),
-            query_service(fleet, http_url),
+            query_service(fleet, history, http_url),
             message_limit_bytes=channels.REPORT_LIMIT_BYTES,
         )
         try:
@@ -63,7 +69,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
 
         stack.callback(asyncio.create_task(_sweep(fleet)).cancel)
         yield RunningCollector(
-            fleet, str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)), http_url
+            fleet, history, str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)), http_url
         )
 
 

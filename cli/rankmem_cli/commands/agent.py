@@ -9,6 +9,8 @@ from pathlib import Path
 import click
 
 from rankmem_cli import daemon, options
+from rankmem_cli.history_options import check_folder, history_flags
+from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_SOCKET, Address
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ STALLED_SECONDS = 20.0
     "--socket", "socket_path", type=options.PATH, default=DEFAULT_SOCKET, show_default=True, help="For ranks."
 )
 @options.node
-@options.data_dir
+@history_flags
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC of its own collector.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="/metrics of its own collector.")
 @options.insecure
@@ -30,7 +32,7 @@ def agent(
     collector: Address | None,
     socket_path: Path,
     node: str,
-    data_dir: Path,
+    history: HistorySettings | None,
     listen: Address,
     http: Address,
     insecure: bool,
@@ -44,7 +46,8 @@ def agent(
             if collector is None:
                 from rankmem_collector.service import CollectorSettings, running_collector
 
-                own = await stack.enter_async_context(running_collector(CollectorSettings(listen, http, insecure)))
+                settings = CollectorSettings(listen, http, insecure, history=history)
+                own = await stack.enter_async_context(running_collector(settings))
             target = own.target if collector is None else str(collector)
             running = await stack.enter_async_context(linked_agent(node, target))
             observations = await stack.enter_async_context(
@@ -58,5 +61,6 @@ def agent(
                 daemon.supervised(lambda: time.monotonic() - running.observed_at < STALLED_SECONDS),
             )
 
-    options.writable_folder(data_dir)
+    if collector is None:
+        check_folder(history)
     daemon.serve(work())

@@ -1,6 +1,7 @@
 """`rankmem run`: any launcher, with the probe in every rank."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -13,8 +14,10 @@ import click
 
 from rankmem_cli import daemon, options, report_file
 from rankmem_cli.commands.probe_dir import probe_folder
+from rankmem_cli.history_options import history_flags
 from rankmem_cli.running.job import Job, exit_as
 from rankmem_cli.views.plain import printable
+from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto import local_socket
 from rankmem_proto.address import ANY_LOCAL_PORT, DEFAULT_SOCKET, Address, SetupError, listening_socket
 
@@ -30,6 +33,7 @@ FIRST_REPORT_SECONDS = 0.3
 @options.flag("--http", type=options.ADDRESS, default=str(ANY_LOCAL_PORT), help="For /metrics.  [default: a free port]")
 @options.node
 @options.flag("--record", type=options.PATH, metavar="FILE", help="Keep all samples there, for `rankmem demo FILE`.")
+@history_flags
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     report: Path | None,
@@ -39,6 +43,7 @@ def run(
     http: Address,
     node: str,
     record: Path | None,
+    history: HistorySettings | None,
     command: tuple[str, ...],
 ) -> None:
     """Run a job with the probe in every rank, and sum it up.
@@ -53,13 +58,15 @@ def run(
     daemon.quieten_grpc()
     logging.disable()  # the terminal is the job's
     jobs: list[dict[str, Any]] = []
+    history_problems: list[str] = []
+    history = history and dataclasses.replace(history, warn=history_problems.append)
     with contextlib.ExitStack() as monitoring:
         watched = None
         with _never_in_the_way("cannot monitor this job, so it runs unwatched"):
             if record or not local_socket.answers(socket_path):
                 from rankmem_cli.running.monitor import private_monitor
 
-                socket_path = monitoring.enter_context(private_monitor(node, collector, _free(http), record))
+                socket_path = monitoring.enter_context(private_monitor(node, collector, _free(http), record, history))
             watched = os.path.abspath(socket_path)
             env = _with_probe(env, watched, run_id, job_id)
             _announce(watched)
@@ -71,6 +78,8 @@ def run(
                 _show(jobs)
         with _never_in_the_way("monitoring did not stop cleanly"):
             monitoring.close()
+    for problem in history_problems:
+        _say(problem)
     with _never_in_the_way("no report"):
         if report:
             report_file.write(report, jobs)

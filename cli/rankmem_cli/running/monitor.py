@@ -11,15 +11,18 @@ from pathlib import Path
 
 from rankmem_agent import recording
 from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
+from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError
 from rankmem_proto.v1.observation_pb2 import Observation
 
 START_SECONDS = 15.0
-STOP_SECONDS = 5.0
+STOP_SECONDS = 10.0  # for the last reports, and then for history to store the job
 
 
 @contextlib.contextmanager
-def private_monitor(node: str, collector: Address | None, http: Address, record: Path | None) -> Iterator[str]:
+def private_monitor(
+    node: str, collector: Address | None, http: Address, record: Path | None, history: HistorySettings | None
+) -> Iterator[str]:
     """Yields the path of its socket."""
     short_enough = len(os.fsencode(tempfile.gettempdir())) < SOCKET_PATH_LIMIT - 40
     with tempfile.TemporaryDirectory(prefix="rankmem-", dir=None if short_enough else "/tmp") as folder:
@@ -30,7 +33,7 @@ def private_monitor(node: str, collector: Address | None, http: Address, record:
 
         def serve() -> None:
             try:
-                asyncio.run(_serve(settings, collector, http, observations, started, stopping))
+                asyncio.run(_serve(settings, collector, http, history, observations, started, stopping))
             except Exception as error:
                 if not started.done():
                     started.set_exception(error)
@@ -55,6 +58,7 @@ async def _serve(
     settings: AgentSettings,
     collector: Address | None,
     http: Address,
+    history: HistorySettings | None,
     kept: list[Observation] | None,
     started: concurrent.futures.Future[None],
     stopping: concurrent.futures.Future[None],
@@ -64,9 +68,8 @@ async def _serve(
         if collector is None:
             from rankmem_collector.service import CollectorSettings, running_collector
 
-            target = (
-                await stack.enter_async_context(running_collector(CollectorSettings(ANY_LOCAL_PORT, http)))
-            ).target
+            own = running_collector(CollectorSettings(ANY_LOCAL_PORT, http, history=history))
+            target = (await stack.enter_async_context(own)).target
         agent = await stack.enter_async_context(linked_agent(settings.node, target))
         observations = await stack.enter_async_context(live_sources(settings, agent.uplink))
         following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))

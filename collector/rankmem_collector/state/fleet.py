@@ -1,7 +1,7 @@
 """All nodes and jobs. Analysis runs on sample time; the collector's own clock only notices silence."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rankmem_collector.analysis.thresholds import Thresholds
@@ -37,7 +37,9 @@ class Fleet:
         self.nodes: dict[str, Node] = {}
         self.thresholds = thresholds
         self.clock = clock
-        self._wall_clock = wall_clock
+        self.wall_clock = wall_clock
+        # Told of each job in a report, with its processes there and the report's wall time.
+        self.on_report: Callable[[Job, Sequence[Process], float], None] = lambda job, processes, at: None
         self._by_key: dict[tuple[int | None, str], Job] = {}
         self._owners: dict[str, int | None] = {}  # who has each job id with no suffix
         self._replaced: list[Job] = []  # ended, and their id used again
@@ -66,13 +68,18 @@ class Fleet:
             node.audible_since = now
         node.report, node.heard_at, node.sequences[report.agent_id] = report, now, report.sequence
         cards = {card.uuid: card for card in report.cards.cards}
-        jobs = [self._take_rank(node, report, rank, cards) for rank in report.ranks]
-        for job in dict.fromkeys(jobs):
+        jobs: dict[Job, list[Process]] = {}
+        for rank in report.ranks:
+            job, process = self._take_rank(node, report, rank, cards)
+            jobs.setdefault(job, []).append(process)
+        for job in jobs:
             job.evaluate(report)
+        for job, processes in jobs.items():
+            self.on_report(job, processes, report.at)
 
     def sweep(self) -> None:
         """Deals with what has gone quiet. Called about once a second."""
-        now, at = self.clock(), self._wall_clock()
+        now, at = self.clock(), self.wall_clock()
         for name, node in list(self.nodes.items()):
             forgotten = now - node.heard_at > FORGET_NODE_SECONDS
             for process_id, job in list(node.jobs_of.items()):
@@ -98,10 +105,12 @@ class Fleet:
         node.sequences.pop(report.agent_id, None)
         if not node.sequences:
             for process_id, job in node.jobs_of.items():
-                job.end_process(process_id, self._wall_clock())
+                job.end_process(process_id, self.wall_clock())
             del self.nodes[report.node]
 
-    def _take_rank(self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> Job:
+    def _take_rank(
+        self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]
+    ) -> tuple[Job, Process]:
         process_id = _process_key(report.node, rank.identity.process_id)
         job, before = self._job_for(rank, report.at), node.jobs_of.get(process_id)
         if before is not job:
@@ -119,7 +128,7 @@ class Fleet:
         if rank.HasField("exit"):
             process.exit_status = decode.known(rank.exit, "status")
             node.jobs_of.pop(process_id).end_process(process_id, report.at)
-        return job
+        return job, process
 
     def _job_for(self, rank: RankReport, at: float) -> Job:
         uid, job_id = key = decode.known(rank, "uid"), rank.identity.job_id
@@ -138,7 +147,7 @@ class Fleet:
         """A process can learn its real job late, as Lightning's first rank does."""
         process = job.roster.remove(process_id)
         if not job.roster.live:
-            job.ended_at = self._wall_clock()
+            job.ended_at = self.wall_clock()
             job.alerts.resolve_conditions(job.ended_at)
             if not job.roster.latest():
                 self._by_key = {key: other for key, other in self._by_key.items() if other is not job}

@@ -32,3 +32,37 @@ class JobsReply(_message.Message):
     JOBS_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, jobs: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RecordsRequest(_message.Message):
+    __slots__ = ("uid", "limit")
+    UID_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    uid: int
+    limit: int
+    def __init__(self, uid: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class RecordsReply(_message.Message):
+    __slots__ = ("entries", "problem")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedScalarFieldContainer[str]
+    problem: str
+    def __init__(self, entries: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class RecordRequest(_message.Message):
+    __slots__ = ("uid", "record_id", "with_timeline")
+    UID_FIELD_NUMBER: _ClassVar[int]
+    RECORD_ID_FIELD_NUMBER: _ClassVar[int]
+    WITH_TIMELINE_FIELD_NUMBER: _ClassVar[int]
+    uid: int
+    record_id: str
+    with_timeline: bool
+    def __init__(self, uid: _Optional[int] = ..., record_id: _Optional[str] = ..., with_timeline: bool = ...) -> None: ...
+
+class RecordReply(_message.Message):
+    __slots__ = ("job", "problem")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    problem: str
+    def __init__(self, job: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,182 @@
+"""The SQLite file: private, shared between processes, migrated when old, and rebuilt when damaged.
+
+It keeps SQLite's rollback journal. A write-ahead log does not work on the network file systems that hold many home
+folders, and cannot be read on a full disk. A connection lasts for one piece of work, under a lock on a file beside the
+database, so a damaged file can be replaced while others use it.
+"""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import stat
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from rankmem_collector.analysis.wording import count
+from rankmem_collector.history import salvage, schema
+from rankmem_collector.history.packing import DamageError
+from rankmem_collector.history.records import Record
+
+FILE_NAME = "history.sqlite"
+LOCK_SECONDS = 10.0
+# SQLite reports these as it does a full disk, though they come from a damaged header or schema.
+_SIGNS_OF_DAMAGE = ("unsupported file format", "no such", "has no column", "Could not decode", "already exists")
+
+Result = TypeVar("Result")
+Work = Callable[[sqlite3.Connection], Result]
+
+
+class HistoryError(Exception):
+    """Its text is one line for the user."""
+
+
+class _OutdatedError(Exception):
+    """Only a writer can migrate."""
+
+
+def make_private_folder(folder: Path) -> None:
+    """A folder that also serves something else, such as /tmp, keeps its mode. The file is private there too."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    too_open = status.st_mode & 0o077 and status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+    if too_open and all(path.name.startswith(FILE_NAME) for path in folder.iterdir()):
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            folder.chmod(0o700)
+
+
+class Database:
+    def __init__(
+        self,
+        folder: Path,
+        restore: Callable[[sqlite3.Connection, Record], None],
+        on_damage: Callable[[str], None],
+        migrations: schema.Migrations,
+    ) -> None:
+        self.path = folder / FILE_NAME
+        self._restore = restore
+        self._on_damage = on_damage
+        self._migrations = migrations
+
+    def read(self, work: Work[Result], empty: Result) -> Result:
+        with self._explained("read"):
+            if not self.path.exists():
+                return empty
+            try:
+                with self._locked(fcntl.LOCK_SH):
+                    return self._attempt(self.path, work, writing=False)
+            except (DamageError, _OutdatedError):
+                return self.write(work)
+
+    def write(self, work: Work[Result]) -> Result:
+        """All of `work` is one transaction."""
+        with self._explained("write to"):
+            make_private_folder(self.path.parent)
+            with self._locked(fcntl.LOCK_EX):
+                try:
+                    return self._attempt(self.path, work, writing=True)
+                except DamageError as damage:
+                    self._rebuild(str(damage))
+                    return self._attempt(self.path, work, writing=True)
+
+    def _attempt(self, path: Path, work: Work[Result], *, writing: bool) -> Result:
+        if writing:
+            _make_private_file(path)
+        try:
+            with contextlib.closing(sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)) as connection:
+                version = schema.version_of(connection)
+                self._refuse_newer(version)
+                if version < len(self._migrations):
+                    if not writing:
+                        raise _OutdatedError
+                    connection.execute(f"PRAGMA page_size = {salvage.PAGE_BYTES}")
+                    schema.migrate(connection, self._migrations)
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+                    return work(connection)
+        except UnicodeDecodeError:  # SQLite's message quotes the damaged schema
+            raise DamageError("its schema is malformed") from None
+        except sqlite3.DatabaseError as error:
+            if type(error) is sqlite3.DatabaseError or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
+                raise DamageError(str(error)) from None
+            raise
+
+    def _refuse_newer(self, version: int | None) -> None:
+        if version is not None and version > len(self._migrations):
+            raise HistoryError(
+                f"{self.path} is from a newer rankmem (version {version}; this one reads up to "
+                f"{len(self._migrations)}) and is left as it is; upgrade rankmem, or choose another --data-dir"
+            )
+
+    def _rebuild(self, reason: str) -> None:
+        """The damaged file stays in place until its successor is whole, so a crash here loses nothing."""
+        self._refuse_newer(salvage.claimed_version(self.path))
+
+        def fill(connection: sqlite3.Connection) -> int:
+            for record in salvage.readable_records(self.path):
+                self._restore(connection, record)
+            return int(connection.execute("SELECT count(*) FROM jobs").fetchone()[0])
+
+        draft = self._beside(".new")
+        try:
+            for leftover in (draft, self._beside(".new-journal")):
+                leftover.unlink(missing_ok=True)
+            saved = self._attempt(draft, fill, writing=True)
+            aside = self._beside(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+            try:
+                os.link(self.path, aside)
+            except OSError:  # some file systems have no hard links
+                self.path.rename(aside)
+            with contextlib.suppress(FileNotFoundError):  # SQLite would roll it back into the new file
+                self._beside("-journal").rename(f"{aside}-journal")
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._on_damage(f"{self.path} was damaged ({reason}); salvaged {count(saved, 'job')}, and kept it as {aside}")
+
+    @contextlib.contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                access = os.O_RDWR if mode == fcntl.LOCK_EX else os.O_RDONLY
+                descriptor = os.open(self._beside(".lock"), access | os.O_CREAT, 0o600)
+            except OSError:
+                if mode == fcntl.LOCK_EX:
+                    raise
+            else:  # a copy in a read-only folder needs no lock
+                stack.callback(os.close, descriptor)
+                _wait_for_lock(descriptor, mode)
+            yield
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error, DamageError) as error:
+            reason = "its folder is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", None)
+            raise HistoryError(f"cannot {verb} {self.path}: {reason or error}") from None
+
+    def _beside(self, suffix: str) -> Path:
+        return self.path.with_name(FILE_NAME + suffix)
+
+
+def _make_private_file(path: Path) -> None:
+    """SQLite gives a journal the mode of its database."""
+    if not path.exists():
+        path.touch(mode=0o600)
+    elif path.stat().st_mode & 0o077:
+        with contextlib.suppress(OSError):
+            path.chmod(path.stat().st_mode & 0o700)
+
+
+def _wait_for_lock(descriptor: int, mode: int) -> None:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise TimeoutError("another process has kept it locked") from None
+            time.sleep(0.005)

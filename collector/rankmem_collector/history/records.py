@@ -1,0 +1,107 @@
+"""What is kept of one run of a job, and how two accounts of the same run become one."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rankmem_collector.analysis.alerts import HISTORY_LIMIT, SEVERITIES
+from rankmem_collector.analysis.ooms import KEPT_CAUGHT
+from rankmem_collector.history.timeline import Timeline
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    record_id: str
+    uid: int | None
+    links: frozenset[str]  # digests of its processes and of its `rankmem run`; accounts that share one are of one run
+    ending: str  # running, finished, failed, ended (with no exit status) or unknown (its collector stopped first)
+    as_of: float  # Unix seconds on the collector
+    job: Document  # as `--report` has it; another release may have written it, so any key may be missing
+    running_until: float = 0.0  # if it has not been written again by then, its collector is gone
+    timeline: Timeline = field(default_factory=Timeline)
+
+    @property
+    def stem(self) -> str:
+        """Its job id, less the suffix that depends on which owner a collector heard first."""
+        return str(self.job.get("job_id")).partition("~")[0]
+
+    def entry(self) -> Document:
+        """Its row in a list of jobs."""
+        job, ranks = self.job, self.job.get("ranks", ())
+        oom = next((oom for oom in job.get("ooms", ()) if oom.get("fatal")), None)
+        severities = {alert.get("severity") for alert in job.get("alerts", ())}
+        return {
+            "record_id": self.record_id,
+            **{key: job.get(key) for key in ("job_id", "user", "program", "started_at", "ended_at", "world_size")},
+            "outcome": "oom" if oom and self.ending not in ("running", "finished") else self.ending,
+            "as_of": self.as_of,
+            "rank_count": len(ranks),
+            "steps": max(_known(ranks, "steps"), default=None),
+            "peak_allocated_bytes": max(_known(ranks, "peak_allocated_bytes"), default=None),
+            "headroom_bytes": min(_known(ranks, "headroom_bytes"), default=None),
+            "alerts": sorted(set(_known(job.get("alerts", ()), "name"))),
+            "worst_severity": next((severity for severity in reversed(SEVERITIES) if severity in severities), None),
+            "oom_rank": oom and oom.get("rank"),
+            "oom_cause": oom and oom.get("cause"),
+        }
+
+    def document(self, *, with_timeline: bool) -> Document:
+        timeline = {"timeline": self.timeline.document()} if with_timeline else {}
+        entry = self.entry()
+        return {**self.job, **{key: entry[key] for key in ("record_id", "outcome", "as_of")}, **timeline}
+
+    def seen_at(self, now: float) -> "Record":
+        """A stored record as it stands now."""
+        return replace(self, ending="unknown") if self.ending == "running" and now > self.running_until else self
+
+    def after(self, earlier: "Record | None") -> "Record":
+        """With all that `earlier` knew and this does not, as after a collector's restart. Twice is harmless."""
+        if earlier is None:
+            return self
+        old, new = earlier.job, self.job
+        job = {
+            **old,
+            **{key: value for key, value in new.items() if value is not None or key == "ended_at" or key not in old},
+            "started_at": min(_known((old, new), "started_at"), default=None),
+            "caught_ooms": max(_known((old, new), "caught_ooms"), default=0),
+            "ranks": _ranks(old.get("ranks", ()), new.get("ranks", ())),
+            "alerts": _alerts(old.get("alerts", ()), new.get("alerts", ()), earlier.as_of),
+            "ooms": _ooms(old.get("ooms", ()), new.get("ooms", ())),
+        }
+        timeline = earlier.timeline.joined(self.timeline).notable(job)
+        return replace(self, record_id=earlier.record_id, job=job, timeline=timeline)
+
+
+def newest_first(entries: list[Document]) -> list[Document]:
+    return sorted(entries, key=lambda entry: (entry.get("started_at") or 0, entry["record_id"]), reverse=True)
+
+
+def _known(documents: Any, key: str) -> list[Any]:
+    return [document[key] for document in documents if document.get(key) is not None]
+
+
+def _ranks(old: list[Document], new: list[Document]) -> list[Document]:
+    ranks = {rank.get("rank"): rank | ({"state": "silent"} if rank.get("state") == "live" else {}) for rank in old}
+    for rank in new:
+        before = ranks.get(rank.get("rank"), {})
+        # A collector that hears only a process's exit knows none of its figures.
+        ranks[rank.get("rank")] = rank | {
+            key: value for key, value in before.items() if rank.get(key) in (None, []) and key != "exit_status"
+        }
+    return sorted(ranks.values(), key=lambda rank: rank.get("rank") or 0)
+
+
+def _alerts(old: list[Document], new: list[Document], old_as_of: float) -> list[Document]:
+    closed = (alert | {"resolved_at": alert.get("resolved_at") or old_as_of} for alert in old)
+    keys = ("name", "fired_at", "severity", "rank", "cause")
+    alerts = {tuple(map(alert.get, keys)): alert for alert in (*closed, *new)}
+    return sorted(alerts.values(), key=lambda alert: alert.get("fired_at") or 0)[-HISTORY_LIMIT:]
+
+
+def _ooms(old: list[Document], new: list[Document]) -> list[Document]:
+    # The newer account's order stands, since it may correct for the nodes' clocks.
+    new_ids = {oom.get("id") for oom in new}
+    ooms = [*(oom for oom in old if oom.get("id") not in new_ids), *new]
+    surplus = {id(oom) for oom in [oom for oom in ooms if oom.get("outcome") == "caught"][:-KEPT_CAUGHT]}
+    return [oom for oom in ooms if id(oom) not in surplus]

@@ -1,0 +1,69 @@
+"""What history gathers about a job while the collector holds it."""
+
+import hashlib
+from collections.abc import Sequence
+
+from rankmem_collector.documents import job_document
+from rankmem_collector.history.records import Record
+from rankmem_collector.history.timeline import Timeline
+from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.job import Job
+from rankmem_collector.state.process import Process
+
+FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
+
+
+class Trail:
+    def __init__(self, job: Job, first: Sequence[Process], now: float) -> None:
+        self.job = job
+        self.timeline = Timeline()
+        # These tie it to what an earlier collector stored; its last processes tie it to what a later one will.
+        self.first_links = frozenset(link for process in first for link in self._links(process))
+        self.record_id = min(self._links(process)[0] for process in first)
+        self.is_stored = False
+        self.retry_at = 0.0
+        self._began = now
+        self._checkpoint_at = now + FIRST_CHECKPOINT_SECONDS
+        self._stored_events: object = self.events() if not job.ooms.counts["fatal"] and not job.ended_at else None
+
+    def events(self) -> object:
+        """Changes whenever something happens that should be on disk at once."""
+        job, alerts = self.job, self.job.alerts
+        last_fired_at = alerts.history[-1].fired_at if alerts.history else None
+        return job.ended_at, job.ooms.counts["fatal"], last_fired_at, len(alerts.firing)
+
+    def is_due(self, now: float) -> bool:
+        return self.events() != self._stored_events or (self.job.ended_at is None and now >= self._checkpoint_at)
+
+    def mark_stored(self, events: object, now: float) -> None:
+        self.is_stored, self._stored_events = True, events
+        self._checkpoint_at = now + self._checkpoint_seconds(now)
+
+    def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
+        """A copy, which another thread may use."""
+        processes, document, at = self.job.roster.latest(), job_document(self.job, fleet), fleet.wall_clock()
+        return Record(
+            record_id=self.record_id,
+            uid=self.job.uid,
+            links=self.first_links.union(*map(self._links, processes)),
+            ending=_ending(processes) if self.job.ended_at is not None else "unknown" if closing else "running",
+            as_of=at,
+            job=document,
+            running_until=at + 2 * self._checkpoint_seconds(fleet.clock()) + FIRST_CHECKPOINT_SECONDS,
+            timeline=self.timeline.notable(document) if with_timeline else Timeline(),
+        )
+
+    def _checkpoint_seconds(self, now: float) -> float:
+        return min(CHECKPOINT_SECONDS, max(FIRST_CHECKPOINT_SECONDS, (now - self._began) / 4))
+
+    def _links(self, process: Process) -> list[str]:
+        identity = process.identity
+        names = [(process.track.node, identity.process_id), *([(identity.run_id,)] if identity.run_id else [])]
+        return [
+            hashlib.sha256(ascii((self.job.uid, identity.job_id, name)).encode()).hexdigest()[:16] for name in names
+        ]
+
+
+def _ending(processes: Sequence[Process]) -> str:
+    statuses = {process.exit_status for process in processes}
+    return "failed" if statuses - {0, None} else "ended" if None in statuses else "finished"
