@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from rankmem_collector.analysis.risk import risks
 from rankmem_collector.analysis.rules import imbalance
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.state import decode
@@ -126,7 +127,12 @@ def _job(out: _Families, job: Job, fleet: Fleet) -> None:
         help_text = "(fullest - emptiest) / fullest, among ranks that should be equal or between stages."
         out.add("job_imbalance_ratio", help_text, {**labels, "scope": scope}, ratio)
     for rank in heard:
-        _rank(out, {**labels, "rank": rank.rank, "node": rank.node, "pp_stage": rank.stage}, rank)
+        of_rank = {**labels, "rank": rank.rank, "node": rank.node, "pp_stage": rank.stage}
+        _rank(out, of_rank, rank)
+        for risk in risks(rank, fleet.thresholds):
+            place = {**of_rank, "gpu_uuid": risk.card.gpu_uuid if risk.card else None}
+            help_text = "Time until the rank runs out, while there is a trend. With no gpu_uuid, of host memory."
+            out.add("rank_oom_eta_seconds", help_text, place, risk.eta_seconds)
 
 
 def _rank(out: _Families, labels: Labels, rank: RankTrack) -> None:

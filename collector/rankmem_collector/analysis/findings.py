@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from rankmem_collector.analysis.advice import BIND_EACH_RANK
 from rankmem_collector.analysis.figures import LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES
+from rankmem_collector.analysis.skew import stands_out
+from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.analysis.wording import MIB, count, size
 
 NEAR_FULL_SHARE = 0.90
 IDLE_BYTES, IDLE_SHARE = 500 * MIB, 0.01  # below either, a card holds a desktop or a bare context at most
-GAP_OF_CAPACITY, GAP_OF_FULLEST = 0.05, 0.20
-OUTLIER_GAP_OF_CAPACITY, OUTLIER_GAP_OF_PEERS, EQUAL_PEERS_SPREAD = 0.025, 0.08, 0.03
 STRAY_SHARE_OF_HOME = 0.6
 
 
@@ -110,7 +110,7 @@ def _imbalances(working: Sequence[CardUse]) -> Iterator[Finding]:
         # Unlike cards seldom serve one job.
         peers = [card for card in rest if abs((card.total_bytes or 0) - capacity) <= 0.1 * capacity]
         remaining = [card for card in rest if card not in peers]
-        if peers and _stands_out(_used(fullest), capacity, [_used(peer) for peer in peers]):
+        if peers and stands_out(_used(fullest), capacity, [_used(peer) for peer in peers], Thresholds()):
             summary = (
                 f"{_card_name(fullest.index)} holds {size(_used(fullest))}, "
                 f"{size(_used(fullest) - _used(peers[-1]))} more than {_card_name(peers[-1].index)}."
@@ -120,14 +120,6 @@ def _imbalances(working: Sequence[CardUse]) -> Iterator[Finding]:
                 "or look for what only it does: gathering outputs, loading checkpoints, evaluating."
             )
             yield Finding("imbalance", fullest.index, summary, advice)
-
-
-def _stands_out(fullest: int, capacity: int, peers: Sequence[int]) -> bool:
-    most, least = max(peers), min(peers)
-    if fullest - least >= max(GAP_OF_CAPACITY * capacity, GAP_OF_FULLEST * fullest):
-        return True
-    equal_peers = len(peers) >= 2 and most - least <= EQUAL_PEERS_SPREAD * most
-    return equal_peers and fullest - most >= max(OUTLIER_GAP_OF_CAPACITY * capacity, OUTLIER_GAP_OF_PEERS * most)
 
 
 def _near_full(cards: Sequence[CardUse]) -> Iterator[Finding]:

@@ -6,24 +6,29 @@ RECENT_SECONDS = 15.0
 RECENT_STEPS = 10
 
 
-class RecentPeak:
-    """The last exact peak is taken to recur until something shows that it does not."""
+class _Span:
+    """A stretch of samples. "Recent" is the one being filled and the one before it."""
+
+    __slots__ = ("exact_bytes", "floor_bytes", "reserved_bytes", "seen_bytes", "step_turnover_bytes")
 
     def __init__(self) -> None:
-        self._exact_bytes = 0
+        self.exact_bytes = self.seen_bytes = self.reserved_bytes = self.floor_bytes = self.step_turnover_bytes = 0
+
+
+class RecentPeak:
+    """The last exact peak is taken to recur until something shows that it cannot."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._exact_bytes = self._floor_under_exact_bytes = self._last_floor_bytes = 0
         self._failed_at_step: int | None = None
         self._ooms = 0
         self._began: tuple[float, int] | None = None
+        self._stepped: tuple[int, int] | None = None  # steps and turnover, when a step last ended
         self._this, self._last = _Span(), _Span()
 
-    @property
-    def bytes(self) -> int:
-        seen_bytes = max(self._this.seen_bytes, self._last.seen_bytes)
-        # Nothing can have been allocated that was not reserved.
-        ceiling_bytes = max(self._this.reserved_bytes, self._last.reserved_bytes)
-        return max(seen_bytes, min(self._exact_bytes, ceiling_bytes))
-
     def add(self, seconds: float, steps: int, sample: AllocatorSample) -> None:
+        late_start = self._began is None and not sample.ooms
         began_seconds, began_steps = self._began = self._began or (seconds, steps)
         if seconds - began_seconds >= RECENT_SECONDS and (steps - began_steps >= RECENT_STEPS or not steps):
             self._this, self._last, self._began = _Span(), self._this, (seconds, steps)
@@ -32,20 +37,33 @@ class RecentPeak:
         elif self._failed_at_step is not None and steps > self._failed_at_step:
             # It caught the OOM and went on, as a batch-size finder does: what it reached then is not its need.
             self._this, self._last, self._exact_bytes, self._failed_at_step = _Span(), _Span(), 0, None
-        if sample.new_peak_bytes is not None:
-            self._exact_bytes = max(sample.new_peak_bytes, self._this.exact_bytes, self._last.exact_bytes)
-        elif not self._exact_bytes and not self._ooms:  # the collector came late
-            self._exact_bytes = sample.peak_allocated_bytes
-        self._this.add(sample)
 
+        this, last = self._this, self._last
+        floor_bytes = sample.low.allocated_bytes if sample.low else sample.allocated_bytes
+        this.exact_bytes = max(this.exact_bytes, sample.new_peak_bytes or 0)
+        this.seen_bytes = max(this.seen_bytes, this.exact_bytes, sample.high_bytes or 0, sample.allocated_bytes)
+        this.reserved_bytes = max(this.reserved_bytes, sample.reserved_bytes)
+        this.floor_bytes = max(this.floor_bytes, floor_bytes)
+        self._add_turnover(steps, sample.turnover_bytes)
+        if sample.new_peak_bytes is not None or late_start:
+            self._exact_bytes = max(this.exact_bytes, last.exact_bytes) or sample.peak_allocated_bytes
+            self._floor_under_exact_bytes = max(floor_bytes, self._last_floor_bytes)
+        self._last_floor_bytes = floor_bytes
+        self.bytes = max(this.seen_bytes, last.seen_bytes, min(self._exact_bytes, self._ceiling_bytes()))
 
-class _Span:
-    __slots__ = ("exact_bytes", "reserved_bytes", "seen_bytes")
+    def _add_turnover(self, steps: int, turnover_bytes: int | None) -> None:
+        if turnover_bytes is not None and (self._stepped is None or steps > self._stepped[0]):
+            if self._stepped is not None:
+                each_bytes = (turnover_bytes - self._stepped[1]) // (steps - self._stepped[0])
+                self._this.step_turnover_bytes = max(self._this.step_turnover_bytes, each_bytes)
+            self._stepped = steps, turnover_bytes
 
-    def __init__(self) -> None:
-        self.exact_bytes = self.seen_bytes = self.reserved_bytes = 0
-
-    def add(self, sample: AllocatorSample) -> None:
-        self.exact_bytes = max(self.exact_bytes, sample.new_peak_bytes or 0)
-        self.seen_bytes = max(self.seen_bytes, self.exact_bytes, sample.high_bytes or 0, sample.allocated_bytes)
-        self.reserved_bytes = max(self.reserved_bytes, sample.reserved_bytes)
+    def _ceiling_bytes(self) -> int:
+        this, last = self._this, self._last
+        floor_bytes = max(this.floor_bytes, last.floor_bytes)
+        ceilings = [max(this.reserved_bytes, last.reserved_bytes)]  # nothing is allocated that was not reserved
+        if floor_bytes < 0.9 * self._floor_under_exact_bytes:  # what the peak stood on is gone, as after loading
+            ceilings.append(self._exact_bytes - self._floor_under_exact_bytes + floor_bytes)
+        if last.step_turnover_bytes:  # a step cannot hold more than it allocates; twice that, since steps vary
+            ceilings.append(floor_bytes + 2 * max(this.step_turnover_bytes, last.step_turnover_bytes))
+        return min(ceilings)

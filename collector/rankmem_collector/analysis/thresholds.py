@@ -1,10 +1,32 @@
-"""Every threshold that decides an alert, with its reason."""
+"""Every threshold that decides an alert, with its reason. The `[thresholds]` table of the settings file sets them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Thresholds:
+    # A rise is a trend once it has lasted this many samples, seconds and steps: warm-ups are shorter.
+    trend_samples: int = 8
+    trend_seconds: float = 7.0
+    trend_steps: int = 20
+    # A trend that would take longer than this to matter is not reported.
+    horizon_seconds: float = 30 * 86400.0
+
+    # A trend is a warning once it has taken this share of the room that it began with. Until then a cache that will
+    # level off looks just like a leak, and from then on a steady leak has as long to go as it has lasted.
+    warn_used_share: float = 0.5
+    # Counting the split blocks that it pins, a little more, since some of those get used again.
+    warn_stranding_used_share: float = 0.55
+    # Caches do not speed up, so a leak that does is a warning from this share,
+    warn_speeding_used_share: float = 0.15
+    # when the time left is this share of the time that it has lasted.
+    warn_speeding_time_share: float = 0.75
+    # With more time left than this, nobody needs waking.
+    warn_eta_seconds: float = 86400.0
+    # It is critical with this much taken and this little time left: about one checkpoint.
+    critical_used_share: float = 0.75
+    critical_eta_seconds: float = 600.0
+
     # Below this share of its card a rank is tight: one longer batch or one more library can end it.
     tight_share: float = 0.05
 
@@ -12,11 +34,28 @@ class Thresholds:
     imbalance_share_of_card: float = 0.05
     # and this share of the fullest, which is more than batches of different lengths explain.
     imbalance_share_of_fullest: float = 0.20
+    # Where all the others agree to within this share,
+    equal_peers_share: float = 0.03
+    # a smaller gap already stands out: this share of the card, and this share of the peers.
+    outlier_share_of_card: float = 0.025
+    outlier_share_of_peers: float = 0.08
 
     # Optimizer state appears in the first step, so ranks are compared only after this many,
     settle_steps: int = 2
     # or after this long if they take no steps.
     settle_seconds: float = 20.0
+
+    # Stray contexts count from this share of the card, which is about one of them on the largest cards,
+    stray_share: float = 0.003
+    # and other processes from this one, which is more than a desktop.
+    foreign_share: float = 0.02
+
+    # A job has stalled when it has done nothing for this long,
+    stall_seconds: float = 30.0
+    # and for this many times its longest pause so far, which may have been a step or a checkpoint.
+    stall_pauses: float = 3.0
+    # A job that takes no steps may be preparing data, so it has this long to use its cards.
+    unused_seconds: float = 600.0
 
     # A condition must last this long to fire, so one odd sample never does.
     fire_after_seconds: float = 3.0

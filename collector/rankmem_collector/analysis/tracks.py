@@ -1,9 +1,17 @@
 """What is kept of each rank: its latest figures, and a summary of its past that does not grow."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rankmem_collector.analysis.activity import Activity
+from rankmem_collector.analysis.forecast import Forecast
 from rankmem_collector.analysis.peak import RecentPeak
+from rankmem_collector.analysis.rise import Rise
 from rankmem_collector.analysis.samples import CardSample, HostSample
+from rankmem_collector.analysis.trends import WARM_UP_STEPS, CardTrends, HostTrends
+
+TELLING_SHARE = 0.25  # a rise that took less of the room than this does not explain an OOM
+LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
 
 
 class CardTrack:
@@ -15,15 +23,22 @@ class CardTrack:
         self.stray = False
         self.latest = first
         self.least_headroom_bytes: int | None = None
+        self.trends = CardTrends()
         self._peak = RecentPeak()
 
     def add(self, sample: CardSample) -> None:
         self.latest = sample
         if sample.allocator is not None:
             self._peak.add(sample.seconds, sample.steps or 0, sample.allocator)
+            self.trends.add(sample, sample.allocator, self._peak.bytes)
         headroom, least = self.headroom_bytes, self.least_headroom_bytes
         if headroom is not None and (least is None or headroom < least):
             self.least_headroom_bytes = headroom
+
+    @property
+    def rise(self) -> Rise | None:
+        """The sustained rise that has taken most of the rank's room, if there is one."""
+        return _telling_rise(self.trends.forecasts())
 
     @property
     def recent_peak_bytes(self) -> int | None:
@@ -59,7 +74,7 @@ class CardTrack:
         return self._peak.bytes if self.latest.allocator else self.latest.process_bytes
 
 
-@dataclass
+@dataclass(eq=False)
 class RankTrack:
     node: str
     first_seconds: float
@@ -70,8 +85,28 @@ class RankTrack:
     steps: int | None = None
     cards: dict[str, CardTrack] = field(default_factory=dict)
     host: HostSample | None = None
+    host_trends: HostTrends = field(default_factory=HostTrends)
     unprobed: bool = False
+    given_cards: bool = False
     ended: bool = False
+    exit_status: int | None = None
+
+    def __post_init__(self) -> None:
+        self.activity = Activity(self.first_seconds)
+
+    def note_progress(self) -> None:
+        """Called after each report, once the other fields are up to date."""
+        allocators = [card.latest.allocator for card in self.cards.values() if card.latest.allocator]
+        turnover_bytes = sum(allocator.turnover_bytes or allocator.allocated_bytes for allocator in allocators)
+        self.activity.add(self.seconds, self.steps or 0, turnover_bytes)
+        looping = turnover_bytes > LOOP_TURNOVER * sum(allocator.peak_allocated_bytes for allocator in allocators)
+        at_work = looping or (self.steps or 0) >= WARM_UP_STEPS  # before that, RAM fills with data and checkpoints
+        if at_work and self.host is not None and self.host.seconds == self.seconds:
+            self.host_trends.add(self.host)
+
+    @property
+    def host_rise(self) -> Rise | None:
+        return self.host_trends.own_rise if _telling_rise(self.host_trends.forecasts()) else None
 
     @property
     def stage(self) -> int | None:
@@ -97,3 +132,9 @@ class RankTrack:
         if self.stage is not None:
             place.append(f"stage {self.stage}")
         return f"rank {self.rank} ({', '.join(place)})"
+
+
+def _telling_rise(forecasts: Iterable[Forecast]) -> Rise | None:
+    telling = [forecast for forecast in forecasts if forecast.used_share >= TELLING_SHARE]
+    # The plain floor comes first, and its rate is the one that a user can match to a tensor.
+    return max(telling[0].rises, key=lambda rise: rise.grown_bytes) if telling else None

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from rankmem_collector.analysis.alerts import Condition
 from rankmem_collector.analysis.rules.context import JobContext
+from rankmem_collector.analysis.rules.idleness import gpu_unused, job_stalled
 from rankmem_collector.analysis.rules.imbalance import imbalances
+from rankmem_collector.analysis.rules.intruders import foreign_process, stray_context
 from rankmem_collector.analysis.rules.oom_risk import oom_risk
 
-RULES = (oom_risk, imbalances)
+RULES = (oom_risk, imbalances, stray_context, foreign_process, gpu_unused, job_stalled)
 
 
 def conditions(job: JobContext) -> Iterator[Condition]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rankmem_collector.analysis.alerts import Condition, Severity
 from rankmem_collector.analysis.rules.context import JobContext, about
+from rankmem_collector.analysis.skew import stands_out
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.analysis.wording import count, size
 
@@ -89,11 +90,9 @@ def _ready_to_compare(job: JobContext) -> bool:
 
 
 def _real(job: JobContext, name: str, spread: Spread) -> bool:
-    limits, card_bytes = job.thresholds, spread.fullest.card.latest.total_bytes or 0
-    needed = max(
-        limits.imbalance_share_of_card * card_bytes, limits.imbalance_share_of_fullest * spread.fullest.need_bytes
-    )
-    return spread.gap_bytes > 0 and spread.gap_bytes >= needed * (1 - job.easing(name))
+    fullest, *others = spread.members
+    peers = [member.need_bytes for member in others]
+    return stands_out(fullest.need_bytes, fullest.card.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
 
 
 def _severity(job: JobContext, name: str, fullest: Member) -> Severity:
@@ -105,20 +104,45 @@ def _room(card: CardTrack) -> str:
 
 
 def _rank_imbalance(job: JobContext, spread: Spread) -> Condition:
-    fullest = spread.fullest
+    fullest, peers = spread.fullest, len(spread.members) - 1
     summary = (
-        f"{fullest.rank.describe(fullest.card)} needs {size(fullest.need_bytes)}{_room(fullest.card)}: "
-        f"{size(spread.gap_bytes)} more than rank {spread.emptiest.rank.rank}, "
-        f"the emptiest of its {count(len(spread.members) - 1, 'peer')}."
+        f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.unprobed else 'needs'} "
+        f"{size(fullest.need_bytes)}{_room(fullest.card)}: {size(spread.gap_bytes)} more than "
+        f"rank {spread.emptiest.rank.rank}{f', the emptiest of its {peers} peers' if peers > 1 else ''}."
+        f"{_pattern(spread)}"
     )
+    if fullest.rank.unprobed:
+        summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
     return about("RankImbalance", _severity(job, "RankImbalance", fullest), fullest.rank, fullest.card, summary)
 
 
+def _pattern(spread: Spread) -> str:
+    """Ranks that are fuller together, at one place on an axis, point to what that place alone does."""
+    middle_bytes = spread.fullest.need_bytes - spread.gap_bytes / 2
+    fuller = [member.rank for member in spread.members if member.need_bytes > middle_bytes]
+    for axis, place in spread.fullest.rank.coordinates.items() if len(fuller) > 1 else ():
+        if fuller == [member.rank for member in spread.members if member.rank.coordinates.get(axis) == place]:
+            return f" All {len(fuller)} with {axis} index {place[0]} are fuller, and no others."
+    return ""
+
+
 def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
-    fullest, emptiest = spread.fullest, spread.emptiest
+    fullest, emptiest, stages = spread.fullest, spread.emptiest, len(spread.members)
+    idle_bytes = sum(max(0, fullest.need_bytes - member.need_bytes) for member in spread.members)
     summary = (
         f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.card)} needs "
         f"{size(fullest.need_bytes)}{_room(fullest.card)}, while stage {emptiest.rank.stage} needs "
-        f"{size(emptiest.need_bytes)}."
+        f"{size(emptiest.need_bytes)}. At that size {size(idle_bytes)} sits idle in the "
+        f"{count(stages - 1, 'other stage')}; even stages would need {size(fullest.need_bytes - idle_bytes / stages)} "
+        f"each. {_remedy(fullest.rank)}"
     )
     return about("StageImbalance", _severity(job, "StageImbalance", fullest), fullest.rank, fullest.card, summary)
+
+
+def _remedy(fullest: RankTrack) -> str:
+    stage, stages = fullest.coordinates["pp"]
+    if stage == 0:
+        return "Give it fewer layers, or checkpoint its activations: it keeps the most micro-batches in flight."
+    if stage == stages - 1:
+        return "Give it fewer layers, or compute the loss in chunks: it also holds the output layer and the logits."
+    return "Move layers from it to the emptier stages."

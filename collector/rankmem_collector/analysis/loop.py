@@ -1,0 +1,78 @@
+"""A rank's floor, and the swing from it to the peak, over one kind of loop: training steps, or work with none."""
+
+from rankmem_collector.analysis.rise import Rise
+from rankmem_collector.analysis.samples import Level
+from rankmem_collector.analysis.series import Series
+from rankmem_collector.analysis.staircase import Moment, Staircase
+
+LOOP_FREES_PER_KEPT = 2.2
+LEAST_RECORDS = 6
+DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30
+
+
+class Loop:
+    def __init__(self) -> None:
+        self.floor = Series("leak")
+        self.pinned = Series("leak")  # the floor with the free parts of the blocks that it splits
+        self.growth: Rise | None = None
+        self.peak_bytes = 0
+        self._records = Series("growth")  # the largest swing so far
+        self._swings = Staircase()  # negated, so that it gives the largest swing since any moment
+        self._last: tuple[int, int, Moment] | None = None  # floor, peak, and when
+        self._exact_peaks = 0  # rises with each sample whose peak is exact, and falls with each other
+
+    def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, card_bytes: int) -> None:
+        self.floor.add(floor.allocated_bytes, now, card_bytes)
+        self.pinned.add(floor.allocated_bytes + (floor.stranded_bytes or 0), now, card_bytes)
+        if now.steps is None and self.floor.rise and not _is_looping(self.floor.rise):
+            self.floor.rise = None
+        self._exact_peaks = (
+            min(self._exact_peaks + 1, DENSE_RECORDS_SAMPLES) if exact else max(0, self._exact_peaks - 1)
+        )
+        if self._last is not None:
+            # A floor is read early in its sample and a peak late, so a swing is known only one sample later.
+            last_floor_bytes, last_peak_bytes, then = self._last
+            swing_bytes = max(0, last_peak_bytes - max(last_floor_bytes, floor.allocated_bytes))
+            self._swings.add(-swing_bytes, then)
+            self._records.add(max(swing_bytes, self._records.staircase.level_bytes), then, card_bytes)
+            self.growth = self._records.rise if self._records.rise and self._is_growth(self._records.rise) else None
+        self._last = None if peak_bytes is None else (floor.allocated_bytes, peak_bytes, now)
+        self.peak_bytes = peak_bytes or 0
+
+    def forget_peaks(self) -> None:
+        self._records, self._swings, self._last, self.growth = Series("growth"), Staircase(), None, None
+
+    def swing_bytes(self, since_seconds: float) -> int:
+        return -self._swings.least_since(since_seconds)
+
+    def stranded_bytes(self, since_seconds: float) -> tuple[int, int]:
+        """What was stranded then, and what has been since."""
+        floor, pinned = self.floor.staircase, self.pinned.staircase
+        before_bytes = max(0, pinned.least_since(since_seconds) - floor.least_since(since_seconds))
+        return before_bytes, max(0, pinned.crest_bytes - floor.crest_bytes - before_bytes)
+
+    def _is_growth(self, rise: Rise) -> bool:
+        """Random lengths set records too, and so does a sampler that drifts into the peak. Both do so rarely."""
+        if len(rise.stairs) < LEAST_RECORDS:
+            return False
+        if min(self._exact_peaks, len(rise.stairs)) >= DENSE_RECORDS_SHARE * min(rise.samples, DENSE_RECORDS_SAMPLES):
+            return True
+        # Otherwise the steps themselves must be getting bigger, which the allocator's turnover shows exactly.
+        first, middle, last = rise.stairs[0].since, rise.stairs[len(rise.stairs) // 2].since, rise.now
+        earlier, later = _turnover_per_step(first, middle), _turnover_per_step(middle, last)
+        return earlier is not None and later is not None and later - earlier >= rise.grown_bytes / 3
+
+
+def _turnover_per_step(start: Moment, end: Moment) -> float | None:
+    if start.turnover_bytes is None or end.turnover_bytes is None or start.steps is None or end.steps is None:
+        return None
+    return (end.turnover_bytes - start.turnover_bytes) / (end.steps - start.steps) if end.steps > start.steps else None
+
+
+def _is_looping(rise: Rise) -> bool:
+    """Loading a model keeps most of what it allocates. A loop that leaks frees far more than it keeps."""
+    start, end = rise.stairs[0], rise.now
+    kept_bytes = rise.stairs[-1].level_bytes - start.level_bytes
+    if start.since.turnover_bytes is None or end.turnover_bytes is None:
+        return False
+    return end.turnover_bytes - start.since.turnover_bytes - kept_bytes >= LOOP_FREES_PER_KEPT * kept_bytes

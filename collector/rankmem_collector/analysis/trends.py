@@ -1,0 +1,138 @@
+"""Follows each thing that can eat a rank's room: its floor, its peak, memory outside torch, others, and host RAM."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rankmem_collector.analysis.forecast import Forecast
+from rankmem_collector.analysis.loop import Loop
+from rankmem_collector.analysis.rise import Rise
+from rankmem_collector.analysis.samples import AllocatorSample, CardSample, HostSample, Level
+from rankmem_collector.analysis.series import Series
+from rankmem_collector.analysis.staircase import Moment
+
+WARM_UP_STEPS = 2  # their peaks include workspaces that are never needed again
+LIBRARY_SHARE = 0.05  # of the card; below it, a library is only setting up its buffers
+SLACK_SHARE = 0.0075  # of its limit, an allocator loses about this much to rounding even when it is desperate
+
+
+class CardTrends:
+    def __init__(self) -> None:
+        self._steps = Loop()
+        self._pause = Loop()  # since the last step: an evaluation, or all of a job that takes none
+        self._non_torch, self._others = Series("non_torch"), Series("other_process")
+        self._last: CardSample | None = None
+        self._step_peak_bytes = 0  # since the last step, and whether torch's counter gave it
+        self._exact = False
+        self._usual_peak_bytes = 0  # of whole steps, pauses included
+        self._recent_peak_bytes = 0
+        self._failed = False  # an OOM, with no step since
+
+    def add(self, sample: CardSample, allocator: AllocatorSample, recent_peak_bytes: int) -> None:
+        if not sample.total_bytes:
+            return
+        last, self._last = self._last, sample
+        now = Moment(sample.seconds, None, allocator.turnover_bytes)
+        if (allocator.ooms or 0) > ((last.allocator.ooms or 0) if last and last.allocator else 0):
+            self._step_peak_bytes, self._failed = 0, True  # how far it got before failing is not what it needs
+        else:
+            self._add_allocator(allocator, sample.steps or 0, last, now, sample.total_bytes)
+        if not self._failed:
+            self._recent_peak_bytes = recent_peak_bytes
+        if sample.non_torch_bytes is not None:
+            self._non_torch.add(sample.non_torch_bytes, now, sample.total_bytes)
+        if sample.capacity_bytes is not None:
+            # By difference, so that it counts those whom NVML cannot name. The job's other ranks have their own trends.
+            known_bytes = sample.capacity_bytes + (sample.non_torch_bytes or 0) + (sample.sibling_bytes or 0)
+            self._others.add(sample.total_bytes - known_bytes, now, sample.total_bytes)
+
+    def forecasts(self) -> Iterator[Forecast]:
+        sample = self._last
+        if sample is None or sample.allocator is None:
+            return
+        loops = [self._steps] if self._steps.floor.staircase.samples else []
+        if not loops or self._pause.peak_bytes > self._usual_peak_bytes:  # below that, it is only a slow step
+            loops.append(self._pause)
+        for loop in loops:
+            yield from self._forecasts(sample, sample.allocator, loop, loop.floor)
+            if loop.floor.rise and loop.pinned.rise:
+                yield from self._forecasts(sample, sample.allocator, loop, loop.pinned)
+
+    def _add_allocator(
+        self, allocator: AllocatorSample, steps: int, last: CardSample | None, now: Moment, card_bytes: int
+    ) -> None:
+        peak_bytes = max(allocator.new_peak_bytes or 0, allocator.high_bytes or 0, allocator.allocated_bytes)
+        exact = allocator.new_peak_bytes is not None
+        self._step_peak_bytes, self._exact = max(self._step_peak_bytes, peak_bytes), self._exact or exact
+        if allocator.step_end is None:
+            floor = allocator.low or Level(allocator.allocated_bytes)
+            self._pause.add(floor, peak_bytes if last else None, exact, now, card_bytes)
+            return
+        if self._failed:  # a batch-size finder has finished, and its trials say nothing of what follows
+            self._steps.forget_peaks()
+            self._step_peak_bytes, self._usual_peak_bytes, self._failed = allocator.high_bytes or 0, 0, False
+        warm = last is not None and (last.steps or 0) >= WARM_UP_STEPS
+        stepped = now._replace(steps=steps)
+        self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, card_bytes)
+        self._usual_peak_bytes = max(self._usual_peak_bytes, self._step_peak_bytes)
+        self._step_peak_bytes, self._exact = 0, False
+        if self._pause.floor.staircase.samples:
+            self._pause = Loop()
+
+    def _forecasts(
+        self, sample: CardSample, allocator: AllocatorSample, loop: Loop, floor: Series
+    ) -> Iterator[Forecast]:
+        """Against the card, and against the cap if there is one."""
+        rising = [series for series in (floor, self._non_torch, self._others) if series.rise]
+        own = [rise for rise in (floor.rise, loop.growth) if rise]
+        rises = own + [rise for rise in (self._non_torch.rise, self._others.rise) if rise]
+        if not rises:
+            return
+        swing_bytes = loop.swing_bytes(min(rise.began.seconds for rise in rises))
+        need_bytes = max(loop.floor.staircase.crest_bytes + swing_bytes, loop.peak_bytes)
+        if not own:  # torch's counter stands still, so only the recent peak knows what the sampler misses
+            need_bytes = max(need_bytes, self._recent_peak_bytes)
+        card_bytes = sample.capacity_bytes or sample.total_bytes or 0
+        slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * card_bytes))
+        if floor is loop.pinned and floor.rise:
+            # Blocks that were split from the start serve every step, unless the leak is moving into them.
+            before_bytes, since_bytes = loop.stranded_bytes(floor.rise.stairs[0].since.seconds)
+            need_bytes += since_bytes
+            slack_bytes = min(before_bytes, since_bytes)
+        fresh_bytes = max(0, loop.peak_bytes - loop.floor.staircase.level_bytes - swing_bytes)
+        library = self._non_torch.rise is not None and self._non_torch.rise.grown_bytes >= LIBRARY_SHARE * card_bytes
+        held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes  # it cannot use torch's cache
+        forecast = Forecast(
+            rises,
+            left_bytes=max(0, card_bytes - held_bytes),
+            fresh_bytes=min(fresh_bytes, sum(rise.grown_bytes // rise.samples for rise in own)),
+            slack_bytes=0 if library else slack_bytes,
+            strands=floor is loop.pinned,
+            seen_before=not loop.growth and all(series.seen_before for series in rising),
+        )
+        yield forecast
+        if own and allocator.cap_bytes is not None:
+            yield replace(forecast, rises=own, left_bytes=max(0, allocator.cap_bytes - need_bytes), against_cap=True)
+
+
+class HostTrends:
+    """The limit is shared, so its use gives the time left. A rank's own use says whether it is to blame."""
+
+    def __init__(self) -> None:
+        self._shared, self._own = Series("host_oom"), Series("host_oom")
+        self._last: HostSample | None = None
+
+    @property
+    def own_rise(self) -> Rise | None:
+        return self._own.rise
+
+    def add(self, sample: HostSample) -> None:
+        if self._last is not None and self._last.limit_bytes != sample.limit_bytes:
+            self._shared = Series("host_oom")
+        self._last, now = sample, Moment(sample.seconds)
+        self._shared.add(sample.limit_bytes - sample.available_bytes, now, sample.limit_bytes)
+        if sample.used_bytes is not None:
+            self._own.add(sample.used_bytes, now, sample.limit_bytes)
+
+    def forecasts(self) -> Iterator[Forecast]:
+        if self._last is not None and self._shared.rise and self._own.rise:
+            yield Forecast([self._shared.rise], self._last.available_bytes, seen_before=self._shared.seen_before)
