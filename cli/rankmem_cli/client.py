@@ -8,11 +8,14 @@ from typing import Any
 import grpc
 
 from rankmem_proto import channels, rpc
+from rankmem_proto.address import SetupError
 from rankmem_proto.local_socket import proof_of_identity
-from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsRequest
+from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsRequest, RecordRequest, RecordsRequest
+
+HISTORY_SECONDS = 30.0
 
 
-class UnreachableError(Exception):
+class UnreachableError(SetupError):
     pass
 
 
@@ -28,6 +31,14 @@ class Client:
 
     def jobs(self, request: JobsRequest, timeout_seconds: float = 5.0) -> list[dict[str, Any]]:
         return [json.loads(text) for text in self._ask("ListJobs", request, timeout_seconds).jobs]
+
+    def entries(self, limit: int | None) -> tuple[list[dict[str, Any]], str]:
+        reply = self._ask("ListRecords", RecordsRequest(limit=limit), HISTORY_SECONDS)
+        return [json.loads(text) for text in reply.entries], reply.problem
+
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[dict[str, Any] | None, str]:
+        reply = self._ask("GetRecord", RecordRequest(record_id=record_id, with_timeline=with_timeline), HISTORY_SECONDS)
+        return json.loads(reply.job) if reply.job else None, reply.problem
 
     def _ask(self, method: str, request: object, timeout_seconds: float) -> Any:
         try:

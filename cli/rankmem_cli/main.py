@@ -9,7 +9,7 @@ import click
 from rankmem_cli.views.plain import printable
 from rankmem_proto.address import SetupError
 
-COMMANDS = ("run", "demo", "explain", "agent", "collector", "probe-dir")
+COMMANDS = ("run", "demo", "explain", "jobs", "report", "compare", "agent", "collector", "probe-dir")
 
 
 class _Commands(click.Group):

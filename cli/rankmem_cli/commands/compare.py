@@ -1,0 +1,55 @@
+"""`rankmem compare`: two jobs side by side."""
+
+import json
+import os
+
+import click
+
+from rankmem_cli.past import saved_report
+from rankmem_cli.past.comparison import MalformedError, Side, compare_jobs
+from rankmem_cli.past.names import NoSuchJobError
+from rankmem_cli.past.sources import Sources, source_flags
+from rankmem_cli.views.comparison import comparison_view
+from rankmem_cli.views.tables import show
+from rankmem_collector.history.records import Document
+
+
+@click.command()
+@source_flags
+@click.argument("a")
+@click.argument("b")
+def compare(sources: Sources, wants_json: bool, a: str, b: str) -> None:
+    """Set two jobs side by side, rank by rank and part by part.
+
+    Each of A and B is a job, as for `rankmem report`, or a file from --report (FILE:JOB if it holds several).
+
+    \b
+    rankmem compare train@2 train
+    """
+    comparison = compare_jobs(_side(a, sources), _side(b, sources))
+    if wants_json:
+        click.echo(json.dumps(comparison, indent=2))
+    else:
+        show(comparison_view(comparison))
+
+
+def _side(name: str, sources: Sources) -> Side:
+    try:
+        return Side(_job(name, sources))
+    except MalformedError as error:
+        raise click.ClickException(f"cannot compare {name}: {error}") from None
+
+
+def _job(name: str, sources: Sources) -> Document:
+    """A job is often named for its script, so a file of the same name counts first only if it looks like a report."""
+    cuts = [(name, None), *((name[:at], name[at + 1 :]) for at, letter in enumerate(name) if letter == ":")]
+    file = next((cut for cut in cuts if cut[0] == "-" or (os.path.exists(cut[0]) and not os.path.isdir(cut[0]))), None)
+    looks_like_report = name == "-" or "/" in name or ".json" in name.lower()
+    if file and looks_like_report:
+        return saved_report.read_job(*file)
+    try:
+        return sources.find(name)
+    except NoSuchJobError:
+        if not (file or looks_like_report):
+            raise
+    return saved_report.read_job(*file or (name, None))

@@ -1,0 +1,25 @@
+"""`rankmem jobs`: live and finished jobs."""
+
+import json
+
+import click
+
+from rankmem_cli import options
+from rankmem_cli.past.sources import Sources, source_flags
+from rankmem_cli.views.job_list import job_list
+from rankmem_cli.views.tables import show, text
+
+
+@click.command()
+@options.flag("--limit", type=click.IntRange(0, 10**9), metavar="N", default=40, show_default=True, help="0 for all.")
+@source_flags
+def jobs(sources: Sources, wants_json: bool, limit: int) -> None:
+    """List live and finished jobs, newest first."""
+    entries = sources.entries(limit + 1 if limit else None)
+    shown = entries[: limit or None]
+    if wants_json:
+        click.echo(json.dumps({"jobs": shown, "has_more": len(shown) < len(entries)}, indent=2))
+    elif shown:
+        show(job_list(shown, has_more=len(shown) < len(entries)))
+    else:
+        show([text(f"No jobs {sources.description}. `rankmem run -- COMMAND` watches one.")])

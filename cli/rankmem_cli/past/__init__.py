@@ -1,0 +1,1 @@
+"""Finding, reading and comparing jobs, for `jobs`, `report` and `compare`."""

@@ -1,0 +1,62 @@
+"""Reads back what `--report` or `rankmem report --json` wrote, however it has been saved since."""
+
+import io
+import json
+from typing import Any, cast
+
+import click
+
+from rankmem_cli.past import names
+from rankmem_cli.readers.decoding import Chunks, UnreadableError
+from rankmem_collector.history.records import Document
+
+LIMIT_BYTES = 128 << 20
+
+
+def read_job(path: str, wanted: str | None) -> Document:
+    """The file's only job, or the one that is `wanted`."""
+    try:
+        jobs = _jobs(_parsed(path))
+    except (OSError, UnreadableError) as error:
+        raise click.ClickException(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    jobs = names.named([{key: job[key] for key in job if key != "name"} for job in reversed(jobs)])
+    if wanted is not None:
+        return names.choose(jobs, wanted, f"in {path}")
+    if len(jobs) > 1:
+        choices = names.listed([job["name"] for job in reversed(jobs)])
+        raise click.ClickException(f"{path} holds {len(jobs)} jobs ({choices}); choose one as {path}:JOB")
+    return jobs[0]
+
+
+def _parsed(path: str) -> Any:
+    data = bytearray()
+    with click.open_file(path, "rb") as stream:
+        for chunk in Chunks(cast(io.BufferedIOBase, stream)):
+            data += chunk
+            if len(data) > LIMIT_BYTES:
+                raise UnreadableError("it is too large to be a report")
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")  # what Windows calls ANSI
+    text = text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
+    if not text:
+        raise UnreadableError("it is empty")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UnreadableError(f"it is not JSON ({error.msg}: line {error.lineno}, column {error.colno})") from None
+    except (RecursionError, ValueError):  # nested too deep, or a number of thousands of digits
+        return None
+
+
+def _jobs(content: Any) -> list[Document]:
+    """What `jq .jobs` and `jq .jobs[0]` leave of a report is as good."""
+    jobs = content.get("jobs", [content]) if isinstance(content, dict) else content
+    if not isinstance(jobs, list) or not all(
+        isinstance(job, dict) and isinstance(job.get("ranks"), list) for job in jobs
+    ):
+        raise UnreadableError("it is not a report from --report or `rankmem report --json`")
+    if not jobs:
+        raise UnreadableError("it holds no job")
+    return jobs

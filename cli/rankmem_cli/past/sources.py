@@ -1,0 +1,114 @@
+"""Where jobs are asked for: a collector; or else the node's agent, if one answers, and the user's own data folder."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import click
+
+from rankmem_cli import daemon, options
+from rankmem_cli.past import names
+from rankmem_cli.views.plain import printable
+from rankmem_collector.history.database import HistoryError
+from rankmem_collector.history.records import Document, newest_first
+from rankmem_collector.history.store import Store
+from rankmem_proto import local_socket
+from rankmem_proto.address import DEFAULT_SOCKET, Address, SetupError
+
+
+class Source(Protocol):
+    """Each answer comes with the reason why it is incomplete, if it is."""
+
+    def entries(self, limit: int | None) -> tuple[list[Document], str]: ...
+
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[Document | None, str]: ...
+
+
+class _Folder:
+    def __init__(self, folder: Path) -> None:
+        self._store = Store(folder, _warn)
+
+    def entries(self, limit: int | None) -> tuple[list[Document], str]:
+        return self._store.entries(limit=limit), ""
+
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[Document | None, str]:
+        record = self._store.get(record_id)
+        return record.document(with_timeline=with_timeline) if record else None, ""
+
+
+class Sources:
+    def __init__(self, collector: Address | None, socket_path: str, data_dir: Path) -> None:
+        self._collector, self._socket_path, self._data_dir = collector, socket_path, data_dir
+        self._source_of: dict[str, Source] = {}
+
+    @property
+    def description(self) -> str:
+        if self._collector:
+            return f"at the collector at {self._collector}"
+        return f"in {self._data_dir}" + (f" or at the agent at {self._socket_path}" if len(self._sources) > 1 else "")
+
+    def entries(self, limit: int | None = None) -> list[Document]:
+        """Newest first, each with the `name` that selects it. One source may fail if another has jobs."""
+        found: dict[str, Document] = {}
+        failures = []
+        for source in self._sources:
+            try:
+                entries, problem = source.entries(limit)
+            except (HistoryError, SetupError) as error:
+                entries, problem = [], str(error)
+            failures += [problem] if problem else []
+            for entry in entries:
+                if found.setdefault(entry["record_id"], entry) is entry:
+                    self._source_of[entry["record_id"]] = source
+        failures = list(dict.fromkeys(failures))
+        if failures and not found:
+            raise click.ClickException("; ".join(failures))
+        for failure in failures:
+            _warn(f"some jobs may be missing: {failure}")
+        return names.named(newest_first(list(found.values()))[:limit])
+
+    def find(self, wanted: str, *, with_timeline: bool = False) -> Document:
+        entry = names.choose(self._all_entries, wanted, self.description)
+        try:
+            job, problem = self._source_of[entry["record_id"]].record(entry["record_id"], with_timeline=with_timeline)
+        except HistoryError as error:
+            job, problem = None, str(error)
+        if job is None:
+            raise click.ClickException(problem or f"job {entry['name']} is no longer {self.description}")
+        return job | {"name": entry["name"]}
+
+    @functools.cached_property
+    def _all_entries(self) -> list[Document]:
+        return self.entries()
+
+    @functools.cached_property
+    def _sources(self) -> list[Source]:
+        if self._collector is None and not local_socket.answers(self._socket_path):
+            return [_Folder(self._data_dir)]
+        daemon.quieten_grpc()
+        from rankmem_cli.client import Client
+
+        if self._collector:
+            return [Client(collector=str(self._collector))]
+        return [Client(socket_path=self._socket_path), _Folder(self._data_dir)]
+
+
+def source_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `sources`, and `wants_json`."""
+
+    @options.flag("--json", "wants_json", is_flag=True, help="Print JSON.")
+    @options.flag("--collector", type=options.ADDRESS, help="Ask that collector, and nothing else.")
+    @options.flag(
+        "--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", help="An agent to ask if it answers."
+    )
+    @options.data_dir
+    @functools.wraps(command)
+    def with_sources(*, collector: Address | None, socket_path: str, data_dir: Path, **others: Any) -> None:
+        command(sources=Sources(collector, socket_path, data_dir), **others)
+
+    return with_sources
+
+
+def _warn(text: str) -> None:
+    click.echo(f"rankmem: {printable(text)}", err=True)

@@ -1,0 +1,121 @@
+"""`rankmem compare`: the verdict, then part by part, rank by rank, and the settings that differ."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.console import RenderableType
+
+from rankmem_cli.past.comparison import PARTS
+from rankmem_cli.views.tables import table, text
+from rankmem_collector.analysis.wording import MIB, count, size
+from rankmem_collector.history.records import Document
+
+ROW_LIMIT = 16
+_PEAK = "peak_allocated_bytes"
+_PART_NAMES = dict(zip(PARTS, ("weights", "gradients", "optimizer", "activations", "other"), strict=True))
+
+
+def _amount(number: float) -> str:
+    scale, unit = next(((s, unit) for s, unit in ((1e9, " bn"), (1e6, " M")) if abs(number) >= s), (1, ""))
+    return f"{number / scale:.2f}{unit}" if unit else f"{number:,}"
+
+
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    **{key: (name, size) for key, name in _PART_NAMES.items()},
+    "other_tensors_bytes": ("other tensors", size),
+    _PEAK: ("peak allocated", size),
+    "cached_bytes": ("cached", size),
+    "non_torch_bytes": ("non-torch", size),
+    "process_bytes": ("on the card", size),
+    "headroom_bytes": ("headroom", size),
+    "parameters": ("parameters", _amount),
+    "trainable_parameters": ("trainable", _amount),
+    "state_bytes_per_parameter": ("state, bytes a parameter", "{:.1f}".format),
+    "peak_bytes_per_parameter": ("peak, bytes a parameter", "{:.1f}".format),
+}
+
+
+def comparison_view(comparison: Document) -> Iterator[RenderableType]:
+    a, b = comparison["a"], comparison["b"]
+    yield from (text(f"{label}: {_heading(job)}", "bold") for label, job in (("A", a), ("B", b)))
+    yield from map(text, _remarks(comparison))
+    several = len(comparison["ranks"]) > 1
+    yield from _figures("fullest rank" if several else "", comparison["fullest"])
+    if several:
+        yield from _figures("sum of all ranks", comparison["total"])
+        yield from _ranks(comparison["ranks"])
+    yield ""
+    yield from _settings(comparison["settings"])
+
+
+def _heading(job: Document) -> str:
+    seen, world_size = job["rank_count"], job["world_size"] or 0
+    facts = [
+        job["name"] or job["job_id"],
+        job["program"],
+        f"{seen} of {world_size} ranks" if seen < world_size else count(seen, "rank"),
+        job["steps"] and count(job["steps"], "step"),
+        f"ran out of memory ({job['oom_cause']})" if job["oom_cause"] else job["outcome"],
+    ]
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def _remarks(comparison: Document) -> Iterator[str]:
+    fullest = comparison["fullest"]
+    change = fullest["change"] or {}
+    if (gap := change.get(_PEAK)) is not None:
+        whose = [f"{side.upper()}'s rank {comparison[side]['fullest_rank']}" for side in "ab"]
+        a, b = whose if len(comparison["ranks"]) > 1 else "AB"
+        share = f" ({abs(gap) / fullest['a'][_PEAK]:.0%})" if fullest["a"][_PEAK] else ""
+        how = f"{size(abs(gap))}{share} {'higher' if gap > 0 else 'lower'} than" if abs(gap) >= MIB else "as high as"
+        part = max(PARTS, key=lambda key: abs(change[key] or 0))
+        why = f"; the largest change is in {_ROWS[part][0]}" if abs(change[part] or 0) >= MIB else ""
+        yield f"{b} peaks {how} {a}{why}."
+    for side in "ab":
+        if comparison[side]["oom_cause"]:
+            yield f"{side.upper()} ran out, so it may need more than its figures show."
+        if all((fullest[side] or {}).get(key) is None for key in PARTS):
+            yield f"{side.upper()} has no split into weights, gradients and the rest."
+
+
+def _cells(pair: Document, key: str) -> list[str | None]:
+    form = _ROWS[key][1]
+    a, b, change = ((pair[side] or {}).get(key) for side in ("a", "b", "change"))
+    signed = None if change is None else f"{'+' if change > 0 else '-'}{form(abs(change))}" if change else "0"
+    return [None if a is None else form(a), None if b is None else form(b), signed]
+
+
+def _figures(title: str, pair: Document) -> Iterator[RenderableType]:
+    rows = [(name, *cells) for key, (name, _) in _ROWS.items() if any(cells := _cells(pair, key))]
+    if rows:
+        yield ""
+        yield table([title, "A", "B", "change"], rows)
+
+
+def _ranks(ranks: list[Document]) -> Iterator[RenderableType]:
+    def interest(rank: Document) -> tuple[int, int]:
+        return abs((rank["change"] or {}).get(_PEAK) or 0), max((rank[side] or {}).get(_PEAK) or 0 for side in "ab")
+
+    shown = sorted(sorted(ranks, key=interest, reverse=True)[:ROW_LIMIT], key=lambda rank: rank["rank"])
+    yield ""
+    keys = (_PEAK, "headroom_bytes")
+    rows = [(rank["rank"], *(cell for key in keys for cell in _cells(rank, key))) for rank in shown]
+    yield table(["rank", "peak A", "peak B", "change", "headroom A", "headroom B", "change"], rows, words=0)
+    changes = [(rank["rank"], *cells) for rank in shown if any(cells := [_cells(rank, key)[2] for key in PARTS])]
+    if changes:
+        yield ""
+        yield table(["change on rank", *_PART_NAMES.values()], changes, words=0)
+    if len(shown) < len(ranks):
+        yield text(f"These are the {len(shown)} ranks that changed most; --json has all {len(ranks)}.")
+
+
+def _settings(settings: Document | None) -> Iterator[RenderableType]:
+    def plain(value: object) -> object:
+        return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    if settings:
+        rows = ((name, plain(values["a"]), plain(values["b"])) for name, values in settings.items())
+        yield table(["settings that differ", "A", "B"], rows, words=3)
+    else:
+        yield text("Settings are not known for both." if settings is None else "Their settings are the same.")

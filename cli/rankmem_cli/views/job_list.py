@@ -1,0 +1,55 @@
+"""`rankmem jobs`: a row for each run."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from rankmem_cli.views.tables import size_or_none, table, text
+from rankmem_collector.analysis.wording import duration
+from rankmem_collector.history.records import Document
+
+_STYLES = {"running": "cyan", "oom": "bold red", "failed": "red"}
+
+
+def job_list(entries: Sequence[Document], *, has_more: bool) -> Iterator[RenderableType]:
+    users = ["user"] if len({entry.get("user") for entry in entries}) > 1 else []
+    rows = (
+        (
+            entry["name"],
+            *(entry.get(key) for key in users),
+            _outcome(entry),
+            local_time(entry.get("started_at")),
+            _length(entry),
+            entry.get("rank_count"),
+            size_or_none(entry.get("peak_allocated_bytes")),
+            size_or_none(entry.get("headroom_bytes")),
+        )
+        for entry in entries
+    )
+    yield table(["job", *users, "outcome", "started", "took", "ranks", "peak", "headroom"], rows, words=3 + len(users))
+    if has_more:
+        yield text(f"These are the newest {len(entries)}; --limit 0 lists all.")
+
+
+def local_time(at: float | None) -> str | None:
+    try:
+        return None if at is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
+    except (OverflowError, OSError, ValueError):  # a node's clock can say anything
+        return None
+
+
+def _outcome(entry: Document) -> Text:
+    outcome, cause = entry.get("outcome") or "unknown", entry.get("oom_cause")
+    words = f"OOM: {cause}" if outcome == "oom" else outcome
+    if cause and outcome != "oom":
+        words += ", had an OOM"
+    elif outcome != "oom" and entry.get("worst_severity") in ("warning", "critical"):
+        words += ", warned"
+    return text(words, _STYLES.get(outcome, ""))
+
+
+def _length(entry: Document) -> str | None:
+    started_at, until = entry.get("started_at"), entry.get("ended_at") or entry.get("as_of")
+    return duration(max(0, until - started_at)) if started_at is not None and until is not None else None
