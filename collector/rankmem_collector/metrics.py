@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from rankmem_collector.alerting.standing import owner_labels, standing_alerts
 from rankmem_collector.analysis.risk import risks
 from rankmem_collector.analysis.rules import imbalance
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
@@ -64,7 +65,7 @@ class _Families:
             yield family
 
 
-def fleet_metrics(fleet: Fleet) -> list[Metric]:
+def fleet_metrics(fleet: Fleet, configured_labels: Mapping[str, str] | None = None) -> list[Metric]:
     families = _Families()
     for name, node in fleet.nodes.items():
         age = fleet.clock() - node.heard_at
@@ -73,7 +74,7 @@ def fleet_metrics(fleet: Fleet) -> list[Metric]:
             _node(families, name, node)
     jobs = list(fleet.jobs())
     for job in jobs:
-        _job(families, job, fleet)
+        _job(families, job, fleet, configured_labels or {})
     families.add("collector_jobs", "Live jobs.", {}, sum(job.ended_at is None for job in jobs))
     families.add("collector_nodes", "Nodes that have reported.", {}, len(fleet.nodes))
     return list(families)
@@ -100,17 +101,17 @@ def _node(out: _Families, name: str, node: Node) -> None:
                 out.add("gpu_held_bytes", "Memory held by each kind of process.", {**labels, "holder": role_name}, held)
 
 
-def _job(out: _Families, job: Job, fleet: Fleet) -> None:
+def _job(out: _Families, job: Job, fleet: Fleet, configured_labels: Mapping[str, str]) -> None:
     labels = {"job_id": job.job_id}
-    for alert in job.alerts.firing.values():
+    for alert in standing_alerts(job, fleet):
         condition = alert.condition
         kind = {"alert": condition.name, "severity": condition.severity, "cause": condition.cause}
         place = {name: getattr(condition, name) for name in ("rank", "node", "gpu_uuid", "pp_stage")}
         out.add("alert", "1 while the alert fires.", {**labels, **kind, **place}, 1)
     if job.ended_at is not None and not job.alerts.firing:
         return
-    owner = {"user": job.user, "account": job.account, "namespace": job.namespace}
-    out.add("job_info", "A job's owner and program.", {**labels, **owner, "program": job.program}, 1)
+    owner = {**owner_labels(job, configured_labels), "program": job.program}
+    out.add("job_info", "A job's owner and program.", owner, 1)
     for outcome, number in job.ooms.counts.items():
         out.add("job_ooms_total", "OOMs, by what came of them.", {**labels, "outcome": outcome}, number)
     last_oom = max((oom.at for oom in job.ooms.fatal()), default=None)

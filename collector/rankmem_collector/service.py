@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.alerting.push import pushing
+from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
@@ -27,7 +28,7 @@ class CollectorSettings:
     listen: Address
     http: Address
     insecure: bool = False  # may listen beyond loopback
-    thresholds: Thresholds = field(default_factory=Thresholds)
+    alerts: AlertSettings = field(default_factory=AlertSettings)
     history: HistorySettings | None = None  # None stores nothing
 
 
@@ -41,7 +42,7 @@ class RunningCollector:
 
 @contextlib.asynccontextmanager
 async def running_collector(settings: CollectorSettings) -> AsyncIterator[RunningCollector]:
-    fleet, health = Fleet(settings.thresholds), Health()
+    fleet, health = Fleet(settings.alerts.thresholds), Health()
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=settings.insecure))
         http_url = f"http://{_reachable(*http_socket.getsockname()[:2])}"
@@ -50,6 +51,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
             host = trial.getsockname()[0]
         # Entered before the server, so that it stores the live jobs after their last report.
         history = await stack.enter_async_context(History(fleet, health, settings.history).running())
+        await stack.enter_async_context(pushing(fleet, settings.alerts, health.registry))
         server = channels.new_server(
             ingest_service(fleet, health),
             query_service(fleet, history, http_url),

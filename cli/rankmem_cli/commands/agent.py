@@ -9,7 +9,9 @@ from pathlib import Path
 import click
 
 from rankmem_cli import daemon, options
+from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.history_options import check_folder, history_flags
+from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_SOCKET, Address
 
@@ -24,6 +26,7 @@ STALLED_SECONDS = 20.0
     "--socket", "socket_path", type=options.PATH, default=DEFAULT_SOCKET, show_default=True, help="For ranks."
 )
 @options.node
+@alert_flags
 @history_flags
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC of its own collector.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="/metrics of its own collector.")
@@ -32,6 +35,7 @@ def agent(
     collector: Address | None,
     socket_path: Path,
     node: str,
+    alerts: AlertSettings,
     history: HistorySettings | None,
     listen: Address,
     http: Address,
@@ -46,7 +50,7 @@ def agent(
             if collector is None:
                 from rankmem_collector.service import CollectorSettings, running_collector
 
-                settings = CollectorSettings(listen, http, insecure, history=history)
+                settings = CollectorSettings(listen, http, insecure, alerts, history)
                 own = await stack.enter_async_context(running_collector(settings))
             target = own.target if collector is None else str(collector)
             running = await stack.enter_async_context(linked_agent(node, target))

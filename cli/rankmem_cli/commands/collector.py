@@ -5,7 +5,9 @@ import logging
 import click
 
 from rankmem_cli import daemon, options
+from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.history_options import check_folder, history_flags
+from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
 
@@ -15,15 +17,18 @@ log = logging.getLogger(__name__)
 @click.command()
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), show_default=True, help="gRPC, for agents.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), show_default=True, help="For /metrics.")
+@alert_flags
 @history_flags
 @options.insecure
-def collector(listen: Address, http: Address, history: HistorySettings | None, insecure: bool) -> None:
+def collector(
+    listen: Address, http: Address, alerts: AlertSettings, history: HistorySettings | None, insecure: bool
+) -> None:
     """Join the agents' reports into jobs; serve metrics and alerts."""
     daemon.quieten_grpc()
     from rankmem_collector.service import CollectorSettings, running_collector
 
     async def work() -> None:
-        async with running_collector(CollectorSettings(listen, http, insecure, history=history)) as running:
+        async with running_collector(CollectorSettings(listen, http, insecure, alerts, history)) as running:
             log.info("taking reports on %s; metrics are at %s/metrics", running.target, running.http_url)
             await daemon.supervised()
 

@@ -13,10 +13,12 @@ from typing import Any
 import click
 
 from rankmem_cli import daemon, options, report_file
+from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.commands.probe_dir import probe_folder
 from rankmem_cli.history_options import history_flags
 from rankmem_cli.running.job import Job, exit_as
 from rankmem_cli.views.plain import printable
+from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto import local_socket
 from rankmem_proto.address import ANY_LOCAL_PORT, DEFAULT_SOCKET, Address, SetupError, listening_socket
@@ -33,6 +35,7 @@ FIRST_REPORT_SECONDS = 0.3
 @options.flag("--http", type=options.ADDRESS, default=str(ANY_LOCAL_PORT), help="For /metrics.  [default: a free port]")
 @options.node
 @options.flag("--record", type=options.PATH, metavar="FILE", help="Keep all samples there, for `rankmem demo FILE`.")
+@alert_flags
 @history_flags
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
@@ -43,6 +46,7 @@ def run(
     http: Address,
     node: str,
     record: Path | None,
+    alerts: AlertSettings,
     history: HistorySettings | None,
     command: tuple[str, ...],
 ) -> None:
@@ -65,8 +69,10 @@ def run(
         with _never_in_the_way("cannot monitor this job, so it runs unwatched"):
             if record or not local_socket.answers(socket_path):
                 from rankmem_cli.running.monitor import private_monitor
+                from rankmem_collector.service import CollectorSettings
 
-                socket_path = monitoring.enter_context(private_monitor(node, collector, _free(http), record, history))
+                reports_to = collector or CollectorSettings(ANY_LOCAL_PORT, _free(http), alerts=alerts, history=history)
+                socket_path = monitoring.enter_context(private_monitor(node, reports_to, record))
             watched = os.path.abspath(socket_path)
             env = _with_probe(env, watched, run_id, job_id)
             _announce(watched)

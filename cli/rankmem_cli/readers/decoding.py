@@ -73,6 +73,20 @@ class Chunks:
         yield bytes(chunk)
 
 
+def whole_text(stream: io.BufferedIOBase, limit_bytes: int) -> str:
+    """For a small file that is parsed in one piece."""
+    data = bytearray()
+    for chunk in Chunks(stream):
+        data += chunk
+        if len(data) > limit_bytes:
+            raise UnreadableError(f"it is larger than {limit_bytes >> 20} MiB")
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")  # what Windows calls ANSI
+    return text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
+
+
 class _Rejoined(io.RawIOBase):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 

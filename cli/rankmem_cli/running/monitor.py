@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rankmem_agent import recording
 from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
-from rankmem_collector.history.settings import HistorySettings
-from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError
+from rankmem_collector.service import CollectorSettings, running_collector
+from rankmem_proto.address import Address, SetupError
 from rankmem_proto.v1.observation_pb2 import Observation
 
 START_SECONDS = 15.0
@@ -20,10 +20,8 @@ STOP_SECONDS = 10.0  # for the last reports, and then for history to store the j
 
 
 @contextlib.contextmanager
-def private_monitor(
-    node: str, collector: Address | None, http: Address, record: Path | None, history: HistorySettings | None
-) -> Iterator[str]:
-    """Yields the path of its socket."""
+def private_monitor(node: str, collector: Address | CollectorSettings, record: Path | None) -> Iterator[str]:
+    """Yields the path of its socket. `collector` is where to report, or how to run one."""
     short_enough = len(os.fsencode(tempfile.gettempdir())) < SOCKET_PATH_LIMIT - 40
     with tempfile.TemporaryDirectory(prefix="rankmem-", dir=None if short_enough else "/tmp") as folder:
         settings = AgentSettings(node, Path(folder, "agent.sock"))
@@ -33,7 +31,7 @@ def private_monitor(
 
         def serve() -> None:
             try:
-                asyncio.run(_serve(settings, collector, http, history, observations, started, stopping))
+                asyncio.run(_serve(settings, collector, observations, started, stopping))
             except Exception as error:
                 if not started.done():
                     started.set_exception(error)
@@ -56,20 +54,15 @@ def private_monitor(
 
 async def _serve(
     settings: AgentSettings,
-    collector: Address | None,
-    http: Address,
-    history: HistorySettings | None,
+    collector: Address | CollectorSettings,
     kept: list[Observation] | None,
     started: concurrent.futures.Future[None],
     stopping: concurrent.futures.Future[None],
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
         target = str(collector)
-        if collector is None:
-            from rankmem_collector.service import CollectorSettings, running_collector
-
-            own = running_collector(CollectorSettings(ANY_LOCAL_PORT, http, history=history))
-            target = (await stack.enter_async_context(own)).target
+        if isinstance(collector, CollectorSettings):
+            target = (await stack.enter_async_context(running_collector(collector))).target
         agent = await stack.enter_async_context(linked_agent(settings.node, target))
         observations = await stack.enter_async_context(live_sources(settings, agent.uplink))
         following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))

@@ -63,3 +63,8 @@ class Thresholds:
     clear_after_seconds: float = 30.0
     # And while an alert fires, its limits are eased by this share, so that a figure on the line does not flap.
     easing_share: float = 0.25
+
+    # OutOfMemory fires for this long, which is enough for any scrape and for Alertmanager to page.
+    oom_fires_seconds: float = 300.0
+    # Alertmanager ends an alert this long after it was last sent. It is sent four times in that span.
+    lapse_seconds: float = 40.0

@@ -1,0 +1,1 @@
+"""Gets alerts to people: whose they are, and the push to Alertmanager."""

@@ -1,0 +1,21 @@
+"""Which alerts stand, and whose they are. Metrics and the push to Alertmanager both go by this."""
+
+from collections.abc import Mapping
+
+from rankmem_collector.analysis.alerts import Alert
+from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.job import Job
+
+
+def standing_alerts(job: Job, fleet: Fleet) -> list[Alert]:
+    """Nothing is known of a silent node's ranks, except that an OOM there did happen."""
+    return [
+        alert
+        for name, alert in job.alerts.firing.items()
+        if name == "OutOfMemory" or not (alert.condition.node and fleet.is_silent(alert.condition.node))
+    ]
+
+
+def owner_labels(job: Job, configured: Mapping[str, str]) -> dict[str, str]:
+    labels = {**configured, "job_id": job.job_id, "user": job.user, "account": job.account, "namespace": job.namespace}
+    return {name: value for name, value in labels.items() if value}
