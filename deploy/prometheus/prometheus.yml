@@ -1,0 +1,22 @@
+# A whole configuration for one host. To join a Prometheus that you have, copy `rule_files` and the scrape job.
+
+global:
+  # A rule pages up to one scrape and one evaluation late, and a leaking job may have less than the default minute.
+  scrape_interval: 10s
+  evaluation_interval: 10s
+
+rule_files:
+  - rules/*.yml
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"] # every peer, not a load balancer
+
+scrape_configs:
+  - job_name: rankmem # the rules and dashboards look for this name
+    # A target's own `node` or `namespace` label would otherwise push ours aside, to `exported_node`.
+    honor_labels: true
+    # No sample_limit: past it the whole scrape fails, and takes every job's alerts with it.
+    static_configs:
+      - targets: ["127.0.0.1:19471"] # every collector; agents are not scraped

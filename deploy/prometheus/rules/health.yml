@@ -1,0 +1,54 @@
+# Alerts about rankmem itself. When it fails its series vanish, and that must not pass for a quiet cluster.
+
+groups:
+  - name: rankmem-health
+    rules:
+      - alert: RankmemCollectorDown
+        expr: up{job="rankmem"} == 0 and on () up{job="rankmem"} == 1
+        for: 2m # longer than a restart
+        labels: {severity: warning}
+        annotations:
+          summary: Collector {{ $labels.instance }} cannot be scraped, though another can.
+          runbook: docs/deployment.md#rankmemcollectordown
+
+      - alert: RankmemCollectorDown
+        expr: absent(up{job="rankmem"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No collector can be scraped, so Prometheus sees no job.
+          runbook: docs/deployment.md#rankmemcollectordown
+
+      - alert: RankmemNodeSilent
+        expr: min by (node) (rankmem_node_sample_age_seconds) > 60
+        for: 2m # with the minute above, time for an upgrade of the agent
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.node }} has sent nothing for {{ $value | humanizeDuration }}.
+          runbook: docs/deployment.md#rankmemnodesilent
+
+      - alert: RankmemNvmlStuck
+        # Each minute the agent gives up on its reader and starts another, which leaves short gaps in this state.
+        expr: max by (node) (max_over_time(rankmem_node_nvml_state{state="stuck"}[1m])) == 1
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: A call into the NVIDIA driver on {{ $labels.node }} has not returned.
+          runbook: docs/deployment.md#rankmemnvmlstuck
+
+      # A node with no driver at all is "absent", which is no fault.
+      - alert: RankmemNvmlFailed
+        expr: max by (node) (rankmem_node_nvml_state{state="failed"}) == 1
+        for: 5m # the driver can load well after the agent starts
+        labels: {severity: warning}
+        annotations:
+          summary: NVML on {{ $labels.node }} is installed but does not work.
+          runbook: docs/deployment.md#rankmemnvmlfailed
+
+      - alert: RankmemPushesFailing
+        expr: increase(rankmem_collector_push_failures_total[1m]) > 0
+        for: 2m # longer than the window, so that one failure does not fire it
+        labels: {severity: critical}
+        annotations:
+          summary: Collector {{ $labels.instance }} cannot push to an Alertmanager, so jobs' alerts may page no one.
+          runbook: docs/deployment.md#rankmempushesfailing
