@@ -38,11 +38,25 @@ class Place(NamedTuple):
 
 
 def resolve(env: Mapping[str, str], process: Process) -> Place:
-    launcher, rank, size = _launched_as(env, process)
-    if process.group is not None:
-        rank, size = process.group
+    launcher, rank, size = launched_as(env, process.spawn_index, process.group)
     job_id = env.get("RANKMEM_JOB_ID") or _job_id(env, process, launcher, size)
     return Place(job_id, launcher, rank, size)
+
+
+def launched_as(
+    env: Mapping[str, str], spawn_index: int | None, group: tuple[int, int] | None
+) -> tuple[str, int | None, int | None]:
+    """The launcher, the rank and the world's size."""
+    launcher, rank, size = ("spawn", spawn_index, None) if spawn_index is not None else _in_environment(env)
+    # Workers that each run an engine of their own are all rank 0 of a group of one.
+    if group is not None and (group[1] > 1 or rank is None):
+        rank, size = group
+    return launcher, rank, size
+
+
+def family_job_id(process: Process) -> str:
+    """The id of last resort, when nothing in the environment names a job."""
+    return f"job-{_digest(process.host, process.family)}"
 
 
 def cards_hidden(env: Mapping[str, str]) -> bool:
@@ -52,9 +66,7 @@ def cards_hidden(env: Mapping[str, str]) -> bool:
     return not re.match(r"\s*(\d|GPU-|MIG-)", visible)
 
 
-def _launched_as(env: Mapping[str, str], process: Process) -> tuple[str, int | None, int | None]:
-    if process.spawn_index is not None:
-        return "spawn", process.spawn_index, None
+def _in_environment(env: Mapping[str, str]) -> tuple[str, int | None, int | None]:
     if "RANK" not in env and all(name in env for name in ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")):
         # Lightning does not say how many ranks a node has, so later nodes wait for the process group.
         rank = _number(env["LOCAL_RANK"]) if env["NODE_RANK"] == "0" else None
@@ -73,29 +85,34 @@ def _env_launcher(env: Mapping[str, str]) -> str:
 
 
 def _job_id(env: Mapping[str, str], process: Process, launcher: str, size: int | None) -> str:
-    scheduled = _scheduler_job(env)
-    if launcher == "torchrun":  # one allocation can hold unrelated torchruns
-        return f"{scheduled or launcher}-{_digest(*_torchrun_key(env, process))}"
-    if scheduled:
-        return scheduled
+    allocation = _allocation(env)
+    # One allocation can hold unrelated launches, and one launch can span Slurm steps: mpirun starts its daemons on
+    # other nodes as a step, and torchrun is often given a step for each node.
+    if launcher == "torchrun":
+        return f"{allocation or launcher}-{_digest(*_torchrun_key(env, process))}"
     mpi_job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or env.get("PALS_APID")
-    if mpi_job:
-        return f"mpi-{_digest(mpi_job)}"
+    if mpi_job and (not allocation or "OMPI_COMM_WORLD_RANK" in env):
+        return f"{allocation or 'mpi'}-{_digest(mpi_job)}"
     address, port = env.get("MASTER_ADDR", ""), env.get("MASTER_PORT", "")
+    one_node = _LOOPBACK.fullmatch(address)
+    if allocation and launcher == "deepspeed":
+        return f"{allocation}-{_digest(process.host if one_node else address, port)}"
+    if allocation:
+        return f"{allocation}.{env['SLURM_STEP_ID']}" if env.get("SLURM_STEP_ID") else allocation
     distributed = bool(port) and (size or 1) > 1
-    if distributed and not _LOOPBACK.fullmatch(address):
+    if distributed and not one_node:
         return f"job-{_digest(address, port)}"
     if env.get("RANKMEM_RUN_ID"):
         return f"run-{_digest(env['RANKMEM_RUN_ID'])}"
     if distributed and launcher != "spawn":
         return f"job-{_digest(process.host, port)}"
-    return f"job-{_digest(process.host, process.family)}"
+    return family_job_id(process)
 
 
-def _scheduler_job(env: Mapping[str, str]) -> str | None:
+def _allocation(env: Mapping[str, str]) -> str | None:
     slurm = env.get("SLURM_JOB_ID_HET_GROUP_0") or env.get("SLURM_JOB_ID")
     if slurm:
-        return f"slurm-{slurm}.{env['SLURM_STEP_ID']}" if env.get("SLURM_STEP_ID") else f"slurm-{slurm}"
+        return f"slurm-{slurm}"
     if env.get("LSB_JOBID"):
         index = env.get("LSB_JOBINDEX", "0")
         return f"lsf-{env['LSB_JOBID']}" + (f".{index}" if index != "0" else "")
@@ -107,10 +124,12 @@ def _torchrun_key(env: Mapping[str, str], process: Process) -> list[str]:
     if _UUID.fullmatch(run_id):  # unique, and unlike the port it outlasts a restart
         return [run_id]
     # Otherwise it is "none" or hard-coded in a script.
-    key = [run_id, env.get("MASTER_ADDR", ""), env.get("MASTER_PORT", "")]
-    if env.get("GROUP_WORLD_SIZE", "1") == "1":
-        key += [process.host, env.get("RANKMEM_RUN_ID", "")]
-    return key
+    port = env.get("MASTER_PORT", "")
+    if env.get("GROUP_WORLD_SIZE", "1") != "1":
+        return [run_id, env.get("MASTER_ADDR", ""), port]
+    # Each torchrun has a log folder with a random name. A port may change at a restart, and the next run reuses it.
+    folder, attempt, _ = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+    return [run_id, process.host, folder if attempt else port, env.get("RANKMEM_RUN_ID", "")]
 
 
 def _digest(*parts: str) -> str:

@@ -1,13 +1,15 @@
-"""Counts training steps. Calls of Optimizer.step are not steps: a step may make several."""
+"""Counts training steps. Calls of Optimizer.step are not steps: a step may make several.
+
+A step begins when an optimizer comes round again, or when a new one follows a forward pass.
+"""
 
 from __future__ import annotations
 
+import weakref
 from types import FrameType
 from typing import Any
 
-from rankmem import _topology
-
-_FRAMES_BETWEEN_NESTED_STEPS = 6
+_FRAMES_BETWEEN_NESTED_STEPS = 8
 
 
 class StepCounter:
@@ -16,27 +18,45 @@ class StepCounter:
         # Rises with each node that autograd records, so it tells whether a forward pass came between two calls.
         self._autograd_position = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", lambda: 0)
         self._position = -1
-        self._stepped: set[int] = set()
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stepped: dict[int, set[int]] = {}  # in this step: optimizers, and the parts that each has updated
 
     def note_call(self, optimizer: Any, caller: FrameType) -> None:
         """`caller` is the frame of torch's wrapper round Optimizer.step."""
         if _inside_another_step(caller):
             return
         position = self._autograd_position()
-        # With no forward pass in sight (CUDA graphs), a step begins when an optimizer comes round again.
-        if position != self._position or (id(optimizer) in self._stepped and not _topology.steps_in_parts()):
+        after_forward, self._position = position != self._position, position
+        key, part = id(optimizer), _first_parameter(optimizer)
+        parts = self._stepped.get(key)
+        if parts is not None:
+            # ZeRO calls one optimizer once for each part of the model. CUDA graphs show no forward pass.
+            begins = after_forward or part in parts
+        elif key in self._known:
+            begins = False
+        else:
+            self._known[key] = optimizer
+            begins = after_forward
+        if begins:
             self.count += 1
-            self._position = position
-            self._stepped = set()
-        self._stepped.add(id(optimizer))
+            self._stepped = {key: {part}}
+        else:
+            self._stepped.setdefault(key, set()).add(part)
+
+
+def _first_parameter(optimizer: Any) -> int:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            return id(parameter)
+    return 0
 
 
 def _inside_another_step(wrapper: FrameType) -> bool:
-    frame = wrapper.f_back
+    code, frame = wrapper.f_code, wrapper.f_back
     for _ in range(_FRAMES_BETWEEN_NESTED_STEPS):
         if frame is None:
             return False
-        if frame.f_code is wrapper.f_code:
+        if frame.f_code is code:
             return True
         frame = frame.f_back
     return False

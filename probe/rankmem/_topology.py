@@ -1,32 +1,39 @@
-"""Finds the rank's parallel coordinates, with no collective and no import."""
+"""The rank's parallel coordinates: what its framework says, and for other axes what the user's settings do."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+import contextlib
+import functools
+import os
 
-from rankmem._imports import after_import
-from rankmem._patching import after_call
+from rankmem import _identity, _layouts, _process
+from rankmem._frameworks import Frameworks
 
-_found: dict[str, tuple[int, int]] = {}
+_frameworks = Frameworks()
 
 
 def watch_frameworks() -> None:
-    after_import("torch.distributed.pipelining.stage", _watch_stages)
+    _frameworks.watch()
 
 
-def coordinates() -> dict[str, tuple[int, int]]:
+def coordinates() -> _layouts.Coordinates:
     """Index and size along each axis that is known so far."""
-    return dict(_found)
+    return {**_from_settings(), **_frameworks.coordinates}
 
 
-def steps_in_parts() -> bool:
-    """DeepSpeed's ZeRO calls Optimizer.step once for each group of parameters."""
-    return "deepspeed.runtime.engine" in sys.modules
+def _from_settings() -> _layouts.Coordinates:
+    env = os.environ  # read each time, since a job may set its own coordinates once it knows them
+    if _layouts.LAYOUT_SETTING not in env and _layouts.COORDINATES_SETTING not in env:
+        return {}
+    _, rank, world_size = _identity.launched_as(env, _process.spawn_index(), _frameworks.group)
+    try:
+        return _layouts.from_settings(env, rank, world_size)
+    except _layouts.SettingError as error:
+        _say_once(f"rankmem: ignoring the layout settings: {error}\n")
+        return {}
 
 
-def _watch_stages(module: Any) -> None:
-    def note(stage: Any, *args: Any, **kwargs: Any) -> None:
-        _found["pp"] = (stage.group_rank, stage.group_size)  # not stage_index: a rank can own several stages
-
-    after_call(module._PipelineStageBase, "__init__", note)
+@functools.lru_cache(maxsize=16)
+def _say_once(line: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, line.encode())
