@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 _POLL_SECONDS = 0.25
+_REAPING_SECONDS, _REAPING_LOOKS = 0.05, 10
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
 _PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, and the wait status
 _STATE, _THREADS, _STARTED, _WAIT_STATUS = 0, 17, 19, 49  # in /proc/PID/stat, after the command
@@ -24,8 +25,15 @@ async def exit_of(pid: int) -> int | None:
     loop.add_reader(pidfd, ended.set)
     try:
         await ended.wait()
-        status = _status_of_zombie(_stat(pid))
-        return _status_after_reaping(pidfd) if status is None else status
+        loop.remove_reader(pidfd)
+        for _ in range(_REAPING_LOOKS):  # another user's status is told only once the parent has collected it
+            stat = _stat(pid)
+            if (status := _status_of_zombie(pid, stat)) is not None:
+                return status
+            if not stat:
+                break
+            await asyncio.sleep(_REAPING_SECONDS)
+        return _status_after_reaping(pidfd)
     finally:
         loop.remove_reader(pidfd)
         os.close(pidfd)
@@ -35,7 +43,7 @@ async def _poll_for_exit(pid: int) -> int | None:
     first = now = _stat(pid)
     while first and now and now[_STARTED] == first[_STARTED]:  # a new start time is a reused PID
         if now[_STATE] == b"Z" and now[_THREADS] == b"1":
-            return _status_of_zombie(now)
+            return _status_of_zombie(pid, now)
         await asyncio.sleep(_POLL_SECONDS)
         now = _stat(pid)
     return None
@@ -48,11 +56,13 @@ def _stat(pid: int) -> list[bytes]:
         return []
 
 
-def _status_of_zombie(stat: list[bytes]) -> int | None:
-    # Another user's process reads 0 here whatever happened, so only a failure can be believed.
-    if len(stat) > _WAIT_STATUS and stat[_STATE] == b"Z" and stat[_WAIT_STATUS] != b"0":
-        return os.waitstatus_to_exitcode(int(stat[_WAIT_STATUS]))
-    return None
+def _status_of_zombie(pid: int, stat: list[bytes]) -> int | None:
+    if len(stat) <= _WAIT_STATUS or stat[_STATE] != b"Z":
+        return None
+    # A process that we may not inspect reads 0 whatever happened. The same permission guards this link.
+    if stat[_WAIT_STATUS] == b"0" and not os.path.exists(f"/proc/{pid}/ns/pid"):
+        return None
+    return os.waitstatus_to_exitcode(int(stat[_WAIT_STATUS]))
 
 
 def _status_after_reaping(pidfd: int) -> int | None:
