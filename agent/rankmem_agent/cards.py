@@ -13,7 +13,8 @@ from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Cards
 
 READ_WAIT_SECONDS = 0.5
-STUCK_SECONDS = 10.0
+LONGEST_READ_WAIT_SECONDS = 4.0
+STUCK_SECONDS = 10.0  # with no answer that came in time
 ABANDON_SECONDS = 60.0
 RESTART_SECONDS = 5.0
 RESTART_WHEN_ABSENT_SECONDS = 60.0
@@ -23,7 +24,8 @@ class CardSource:
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[Cards] | None = None
-        self._asked_at = self._restart_at = 0.0
+        self._asked_at = self._restart_at = self._took_seconds = 0.0
+        self._waiting_since: float | None = None
         self._no_figures = Cards(state=machine_pb2.NVML_STATE_STARTING)
 
     async def read(self) -> Cards | None:
@@ -34,14 +36,17 @@ class CardSource:
             if time.monotonic() < self._restart_at:
                 return self._no_figures
             self._asked_at = time.monotonic()
+            self._waiting_since = self._waiting_since or self._asked_at
             self._reading = asyncio.create_task(self._ask())
-            await asyncio.wait([self._reading], timeout=READ_WAIT_SECONDS)
+            # A driver that is always slow is waited for, or none of its answers would ever count.
+            patience_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
+            await asyncio.wait([self._reading], timeout=patience_seconds)
             if self._reading.done():
+                self._waiting_since = None
                 return self._settle(self._reading.result())
-        waited = time.monotonic() - self._asked_at
-        if waited > ABANDON_SECONDS:
+        if time.monotonic() - self._asked_at > ABANDON_SECONDS:
             self._kill()  # no other starts until it has gone, or blocked children would pile up
-        if waited > STUCK_SECONDS:
+        if time.monotonic() - (self._waiting_since or self._asked_at) > STUCK_SECONDS:
             return Cards(state=machine_pb2.NVML_STATE_STUCK, error="a call into the driver has not returned")
         return None if self._no_figures.state == machine_pb2.NVML_STATE_OK else self._no_figures
 
@@ -57,6 +62,7 @@ class CardSource:
         self._reading = None
         self._no_figures = Cards(state=cards.state, error=cards.error)
         if cards.state != machine_pb2.NVML_STATE_OK:
+            self._waiting_since = None
             absent = cards.state == machine_pb2.NVML_STATE_ABSENT
             self._restart_at = time.monotonic() + (RESTART_WHEN_ABSENT_SECONDS if absent else RESTART_SECONDS)
         return cards
@@ -68,6 +74,7 @@ class CardSource:
             child.stdin.write(b"?")
             length = int.from_bytes(await child.stdout.readexactly(4), "big")
             cards = Cards.FromString(await child.stdout.readexactly(length))
+            self._took_seconds = time.monotonic() - self._asked_at
         except (OSError, asyncio.IncompleteReadError, DecodeError):
             cards = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
         if cards.state != machine_pb2.NVML_STATE_OK and self._child is not None:
