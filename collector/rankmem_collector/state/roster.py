@@ -5,6 +5,8 @@ import math
 
 from rankmem_collector.state.process import Process
 
+REPLACED_SECONDS = 15.0  # a process that is this silent while its rank reports from another node was restarted there
+
 
 class Roster:
     def __init__(self) -> None:
@@ -29,7 +31,7 @@ class Roster:
         if process.number is not None:
             self._ended[process.number] = process
             earlier = self._tightest_ended.get(process.number, process)
-            self._tightest_ended[process.number] = min(process, earlier, key=_least_headroom)
+            self._tightest_ended[process.number] = min(process, earlier, key=_room)
 
     def latest(self) -> list[Process]:
         """A process for each rank, in order: the live one, or else the last."""
@@ -47,7 +49,7 @@ class Roster:
         taken: dict[int, Process] = {}
         unplaced = []
         # A rank's helper inherits its number, so those at work choose first.
-        for process in sorted(self.live.values(), key=lambda each: each.is_idle):
+        for process in sorted(self._contenders(), key=lambda each: each.is_idle):
             if process.claimed_rank is None or process.claimed_rank in taken:
                 unplaced.append(process)
             else:
@@ -66,6 +68,30 @@ class Roster:
             _assign(process, number, has_peers=process.track.unprobed)
         self.first_live = taken[min(taken)] if taken else None
 
+    def _contenders(self) -> list[Process]:
+        """The live processes, less those whose rank is better known through another."""
+        known = [*self._ended.values(), *self.live.values()]
+        probed = {(each.track.node, each.pid) for each in known if not each.track.unprobed}
+        last_heard = {each.claimed_rank: each for each in sorted(known, key=lambda each: each.heard_at)}
+
+        def is_double(process: Process) -> bool:
+            """NVML shows a probed process too: before its probe connects, and to any other agent on the node."""
+            return process.track.unprobed and (process.track.node, process.pid) in probed
+
+        for ended in (self._ended, self._tightest_ended):
+            for number in [number for number, each in ended.items() if is_double(each)]:
+                del ended[number]
+        contenders = []
+        for process in self.live.values():
+            rival = last_heard[process.claimed_rank]
+            has_moved = process.claimed_rank is not None and rival.track.node != process.track.node
+            self._stale |= has_moved  # only time tells which of the two goes on
+            if is_double(process) or (has_moved and rival.heard_at - process.heard_at > REPLACED_SECONDS):
+                process.number = None
+            else:
+                contenders.append(process)
+        return contenders
+
     def _with_live(self, ended: dict[int, Process]) -> list[Process]:
         self.settle()
         live = {process.number: process for process in self.live.values() if process.number is not None}
@@ -83,6 +109,8 @@ def _card_index(process: Process) -> int | None:
     return card.gpu_index if card is not None and process.track.unprobed else None
 
 
-def _least_headroom(process: Process) -> float:
+def _room(process: Process) -> tuple[float, bool, int]:
+    """Least for the process that came nearest to running out. With no NVML, only its need can tell."""
     card = process.track.tightest
-    return math.inf if card is None or card.least_headroom_bytes is None else card.least_headroom_bytes
+    headroom = math.inf if card is None or card.least_headroom_bytes is None else card.least_headroom_bytes
+    return headroom, process.is_idle, -(card.need_bytes or 0) if card else 0
