@@ -16,6 +16,9 @@ from rankmem_proto.v1.rank_pb2 import Risk
 
 log = logging.getLogger(__name__)
 
+LABEL_LIMIT = 255  # characters; more than any agent sends
+_LONGEST_ETA_SECONDS = (1 << 32) - 1
+
 
 def ingest_service(fleet: Fleet, health: Health) -> grpc.GenericRpcHandler:
     async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
@@ -43,12 +46,13 @@ def _risks(fleet: Fleet, report: NodeReport) -> Iterator[tuple[str, Risk]]:
         job, process = fleet.find(report.node, rank.identity.process_id) or (None, None)
         alert = job.alerts.firing.get("OomRisk") if job else None
         if job and alert and (condition := alert.condition).severity != "info":
+            eta = condition.eta_seconds
             risk = Risk(
                 id=f"{alert.fired_at:.3f}",
                 severity=condition.severity,
                 cause=condition.cause,
                 rank=condition.rank,
-                eta_seconds=None if condition.eta_seconds is None else round(condition.eta_seconds),
+                eta_seconds=None if eta is None else round(min(max(0, eta), _LONGEST_ETA_SECONDS)),
                 summary=condition.summary,
                 print=process is job.roster.first_live,  # launchers often show only the first rank's output
             )
@@ -67,4 +71,16 @@ def _parse(data: bytes) -> NodeReport:
         raise ValueError("a report's times must be numbers")
     if not all(rank.identity.process_id and rank.identity.job_id for rank in report.ranks):
         raise ValueError("each rank needs a process_id and a job_id")
+    if max(map(len, _labels(report))) > LABEL_LIMIT:  # one long label can make Prometheus drop the whole scrape
+        raise ValueError(f"a name is longer than {LABEL_LIMIT} characters")
     return report
+
+
+def _labels(report: NodeReport) -> Iterator[str]:
+    yield report.node
+    for card in report.cards.cards:
+        yield from (card.uuid, card.name)
+    for rank in report.ranks:
+        identity = rank.identity
+        yield from (rank.user, identity.job_id, identity.program, identity.account, identity.namespace)
+        yield from (card.gpu_uuid for card in rank.cards)
