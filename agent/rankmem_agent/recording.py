@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
@@ -19,7 +20,11 @@ def write(path: Path, observations: Sequence[Observation]) -> None:
 
 
 def read(path: Path) -> list[Observation]:
-    return [json_format.Parse(line, Observation()) for line in gzip.decompress(path.read_bytes()).splitlines()]
+    observations = [json_format.Parse(line, Observation()) for line in gzip.decompress(path.read_bytes()).splitlines()]
+    seconds = [each.monotonic_seconds for each in observations]
+    if seconds != sorted(seconds) or not all(map(math.isfinite, [*seconds, *(each.at for each in observations)])):
+        raise ValueError("its times are not numbers in order")
+    return observations
 
 
 async def play(observations: Sequence[Observation], *, real_time: bool) -> AsyncIterator[Observation]:

@@ -35,7 +35,8 @@ def serve(work: Coroutine[Any, Any, None]) -> None:
 async def supervised(is_working: Callable[[], bool] = lambda: True) -> None:
     """Tells systemd that the service is ready, and then, for as long as it is, that it is working."""
     _notify(b"READY=1")
-    period_seconds = int(os.environ.get("WATCHDOG_USEC") or 30_000_000) / 3e6
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    period_seconds = (int(microseconds) / 3e6 if microseconds.isdecimal() else 0) or 10.0
     while True:
         if is_working():
             _notify(b"WATCHDOG=1")

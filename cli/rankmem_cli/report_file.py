@@ -1,7 +1,9 @@
 """The file that `--report` names."""
 
+import contextlib
 import json
 import os
+import stat
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ from rankmem_proto.address import SetupError
 
 def check(path: Path) -> None:
     """Fails before the job starts, not after it has run for a day."""
-    if path.is_dir():
-        raise SetupError(f"cannot write the report to {path}: it is a folder")
     try:
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(path.stat().st_mode):
+                raise SetupError(f"cannot write to {path}: it is a folder")
         if not _is_stream(path):
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
-        raise SetupError(f"cannot write the report to {path}: {error.strerror}") from None
+        raise SetupError(f"cannot write to {path}: {error.strerror}") from None
 
 
 def write(path: Path, jobs: list[dict[str, Any]]) -> None:
