@@ -5,7 +5,7 @@ import json
 import click
 
 from rankmem_cli import options
-from rankmem_cli.past.sources import Sources, source_flags
+from rankmem_cli.past.sources import Sources, source_flags, warn
 from rankmem_cli.views.stored_job import print_stored_job
 
 
@@ -23,3 +23,6 @@ def report(sources: Sources, wants_json: bool, timeline: bool, job: str) -> None
         click.echo(json.dumps({"jobs": [document]}, indent=2))
     else:
         print_stored_job(document)
+        name = document["name"]
+        if (runs := sources.runs_of(name)) > 1:
+            warn(f"this is the newest of {runs} runs of {name}; the one before it is {name}@2")

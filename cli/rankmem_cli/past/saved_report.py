@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from typing import Any, cast
 
 import click
@@ -11,6 +12,7 @@ from rankmem_cli.readers.decoding import Chunks, UnreadableError
 from rankmem_collector.history.records import Document
 
 LIMIT_BYTES = 128 << 20
+_FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)  # as it is pasted in an issue
 
 
 def read_job(path: str, wanted: str | None) -> Document:
@@ -40,6 +42,8 @@ def _parsed(path: str) -> Any:
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")  # what Windows calls ANSI
     text = text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
+    if fenced := _FENCED.fullmatch(text.lstrip()):
+        text = fenced[1]
     if not text:
         raise UnreadableError("it is empty")
     try:

@@ -27,7 +27,7 @@ class Source(Protocol):
 
 class _Folder:
     def __init__(self, folder: Path) -> None:
-        self._store = Store(folder, _warn)
+        self._store = Store(folder, warn)
 
     def entries(self, limit: int | None) -> tuple[list[Document], str]:
         return self._store.entries(limit=limit), ""
@@ -65,7 +65,7 @@ class Sources:
         if failures and not found:
             raise click.ClickException("; ".join(failures))
         for failure in failures:
-            _warn(f"some jobs may be missing: {failure}")
+            warn(f"some jobs may be missing: {failure}")
         return names.named(newest_first(list(found.values()))[:limit])
 
     def find(self, wanted: str, *, with_timeline: bool = False) -> Document:
@@ -77,6 +77,9 @@ class Sources:
         if job is None:
             raise click.ClickException(problem or f"job {entry['name']} is no longer {self.description}")
         return job | {"name": entry["name"]}
+
+    def runs_of(self, job_id: str) -> int:
+        return sum(entry.get("job_id") == job_id for entry in self._all_entries)
 
     @functools.cached_property
     def _all_entries(self) -> list[Document]:
@@ -110,5 +113,5 @@ def source_flags(command: Callable[..., None]) -> Callable[..., None]:
     return with_sources
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     click.echo(f"rankmem: {printable(text)}", err=True)

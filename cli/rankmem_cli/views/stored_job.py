@@ -30,7 +30,7 @@ def print_stored_job(job: Document) -> None:
     else:
         show(_bare_facts(job))
     if is_unfinished:
-        later = "" if job["outcome"] == "running" else ", when its collector stopped; how it ended is not known"
+        later = "" if job["outcome"] == "running" else ". It is no longer heard from, and how it ended is not known"
         show([text(f"This is as of {local_time(job['as_of'])}{later}.")])
 
 

@@ -34,7 +34,7 @@ class History:
         self._fleet = fleet
         self._settings = settings
         self._retention = settings.retention if settings else Retention()
-        self._store = Store(settings.folder, self._damaged) if settings else None
+        self._store = Store(settings.folder, self._damaged, wall_clock=fleet.wall_clock) if settings else None
         self._trails: dict[Job, Trail] = {}
         self._writer, self._reader = Worker("history-writer"), Worker("history-reader")
         self._warned: set[str] = set()

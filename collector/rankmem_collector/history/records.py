@@ -15,7 +15,7 @@ class Record:
     record_id: str
     uid: int | None
     links: frozenset[str]  # digests of its processes and of its `rankmem run`; accounts that share one are of one run
-    ending: str  # running, finished, failed, ended (with no exit status) or unknown (its collector stopped first)
+    ending: str  # running, finished, failed, ended (with no exit status) or unknown (no longer heard from)
     as_of: float  # Unix seconds on the collector
     job: Document  # as `--report` has it; another release may have written it, so any key may be missing
     running_until: float = 0.0  # if it has not been written again by then, its collector is gone

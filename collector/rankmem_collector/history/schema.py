@@ -21,7 +21,6 @@ MIGRATIONS: Migrations = (
             timeline BLOB NOT NULL
         )""",
         "CREATE INDEX jobs_by_name ON jobs (stem, uid)",
-        "CREATE INDEX jobs_by_start ON jobs (started_at, uid)",
         "CREATE INDEX jobs_by_age ON jobs (as_of, size_bytes)",
     ),
 )

@@ -9,6 +9,7 @@ from rankmem_collector.history import packing, schema
 from rankmem_collector.history.database import Database
 from rankmem_collector.history.packing import DamageError
 from rankmem_collector.history.records import Document, Record
+from rankmem_collector.history.salvage import PAGE_BYTES
 from rankmem_collector.history.settings import Retention
 
 _OWNED = "(:uid IS NULL OR uid = :uid)"
@@ -42,14 +43,22 @@ class Store:
         """Newest first. With a `uid`, only that user's."""
 
         def work(connection: sqlite3.Connection) -> list[Document]:
-            query = f"SELECT entry FROM jobs WHERE {_OWNED} ORDER BY started_at DESC LIMIT :limit"
+            query = f"SELECT entry FROM jobs NOT INDEXED WHERE {_OWNED} ORDER BY started_at DESC LIMIT :limit"
             rows = connection.execute(query, {"uid": uid, "limit": limit or -1}).fetchall()
             return [packing.unpack_entry(entry, self._wall_clock()) for (entry,) in rows]
 
         return self._database.read(work, [])
 
     def get(self, record_id: str, uid: int | None = None) -> Record | None:
-        record = self._database.read(lambda connection: _get(connection, record_id, with_timeline=True), None)
+        def work(connection: sqlite3.Connection) -> Record | None:
+            record = _get(connection, record_id, with_timeline=True)
+            # SQLite does not notice a damaged index. It just finds nothing.
+            scan = "SELECT 1 FROM jobs NOT INDEXED WHERE record_id = ?"
+            if record is None and connection.execute(scan, [record_id]).fetchone():
+                raise DamageError("its index does not match its jobs")
+            return record
+
+        record = self._database.read(work, None)
         return record.seen_at(self._wall_clock()) if record and uid in (None, record.uid) else None
 
     def completed(self, records: Sequence[Record], *, with_timeline: bool) -> list[Record]:
@@ -61,14 +70,20 @@ class Store:
         return self._database.read(work, list(records))
 
     def _prune(self, connection: sqlite3.Connection, retention: Retention) -> None:
-        oldest_as_of = self._wall_clock() - retention.days * 86400
+        """Ages and sizes have no checksum, so they are checked before any job goes on their word."""
+        now = self._wall_clock()
         rows = connection.execute("SELECT rowid, as_of, size_bytes FROM jobs ORDER BY as_of DESC").fetchall()
+        file_bytes = connection.execute("PRAGMA page_count").fetchone()[0] * PAGE_BYTES
         total_bytes = 0
         for newer, (rowid, as_of, size_bytes) in enumerate(rows):
-            if not (isinstance(as_of, float) and isinstance(size_bytes, int)):
-                raise DamageError("a job's age or size is not a number")
+            if not (isinstance(as_of, float) and isinstance(size_bytes, int) and total_bytes + size_bytes < file_bytes):
+                raise DamageError("a job's age or size is impossible")
             total_bytes += size_bytes
-            if as_of < oldest_as_of or newer >= retention.jobs or (newer and total_bytes > retention.size_bytes):
+            is_too_much = newer >= retention.jobs or (newer and total_bytes > retention.size_bytes)
+            if is_too_much or as_of < now - retention.days * 86400:
+                row = connection.execute("SELECT entry FROM jobs WHERE rowid = ?", [rowid]).fetchone()
+                if row is None or packing.unpack_entry(row[0], now)["as_of"] != as_of:
+                    raise DamageError("a job's age is not the one that was written")
                 connection.execute("DELETE FROM jobs WHERE rowid = ?", [rowid])
 
 
@@ -78,6 +93,8 @@ def _get(connection: sqlite3.Connection, record_id: str, with_timeline: bool) ->
     if row is None:
         return None
     record = packing.unpack_record(row[0])
+    if record.record_id != record_id:
+        raise DamageError("its index points to the wrong job")
     return packing.with_timeline(record, row[1]) if with_timeline else record
 
 

@@ -42,11 +42,12 @@ class Trail:
     def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
         """A copy, which another thread may use."""
         processes, document, at = self.job.roster.latest(), job_document(self.job, fleet), fleet.wall_clock()
+        is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
         return Record(
             record_id=self.record_id,
             uid=self.job.uid,
             links=self.first_links.union(*map(self._links, processes)),
-            ending=_ending(processes) if self.job.ended_at is not None else "unknown" if closing else "running",
+            ending=_ending(processes) if self.job.ended_at is not None else "running" if is_heard else "unknown",
             as_of=at,
             job=document,
             running_until=at + 2 * self._checkpoint_seconds(fleet.clock()) + FIRST_CHECKPOINT_SECONDS,

@@ -1,0 +1,1 @@
+"""Tests of the store, and of the commands that read it."""
