@@ -1,5 +1,6 @@
-"""Memory limits from cgroups, v1 and v2."""
+"""Memory limits and the OOM killer's victims, from cgroups v1 and v2."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,9 +38,33 @@ class Cgroups:
 
     def tightest(self, path: str) -> HostMemory | None:
         """Schedulers put the limit on an ancestor, so each is looked at."""
-        folders = [Path(path), *Path(path).parents]
-        limits = [memory for folder in folders if folder.is_relative_to(self._mount) and (memory := _read(folder))]
+        limits = [memory for folder in self._with_ancestors(path) if (memory := _read(folder))]
         return min(limits, key=lambda memory: memory.available_bytes, default=None)
+
+    def kill_counters(self, path: str | None) -> list[Path]:
+        """The files that would count the OOM killer's ending a process in this cgroup, the narrowest first.
+
+        The cgroup may be removed along with its victim. v2 counts it in the ancestors too; v1 only for the whole node.
+        """
+        folders = self._with_ancestors(path) if path else []
+        files = [folder / "memory.oom_control" for folder in folders[:1]]
+        files += [folder / "memory.events" for folder in folders]
+        return [file for file in (*files, self.node_kill_counter) if kills_in(file) is not None]
+
+    @property
+    def node_kill_counter(self) -> Path:
+        return self._proc / "vmstat"
+
+    def _with_ancestors(self, path: str) -> list[Path]:
+        return [folder for folder in (Path(path), *Path(path).parents) if folder.is_relative_to(self._mount)]
+
+
+def kills_in(counter: Path) -> int | None:
+    try:
+        found = re.search(rb"^oom_kill (\d+)$", counter.read_bytes(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None
 
 
 def _read(folder: Path) -> HostMemory | None:

@@ -1,21 +1,25 @@
 """Host memory and processes, through psutil."""
 
 import contextlib
+import hashlib
 import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from rankmem_agent import peers, unprobed
-from rankmem_agent.cgroups import Cgroups
+from rankmem_agent.cgroups import Cgroups, kills_in
+from rankmem_agent.model.kills import NODE_COUNTER
 from rankmem_proto.v1.machine_pb2 import HostMemory
 from rankmem_proto.v1.observation_pb2 import HostProcess
 
 CHILDREN_SECONDS = 5.0
 CHILDREN_CPU_SHARE = 0.002  # measuring children walks their page tables, so it is done less often where that is slow
+COUNTER_SECONDS = 15.0  # a counter of kills is read for this long after the last of its processes has gone
 
 
 @dataclass
@@ -23,6 +27,7 @@ class _Known:
     process: psutil.Process
     constants: HostProcess
     cgroup: str | None
+    kill_counters: list[Path]
     children_bytes: int = 0
 
 
@@ -32,6 +37,7 @@ class HostSource:
         self._cgroups = cgroups
         self._known: dict[int, _Known] = {}
         self._children_due = 0.0
+        self._counters_until: dict[Path, float] = {}
 
     def read(self, pids: Iterable[int]) -> tuple[HostMemory, list[HostProcess]]:
         self._known = {pid: known for pid in pids if (known := self._know(pid))}
@@ -50,6 +56,21 @@ class HostSource:
         memory = psutil.virtual_memory()
         return HostMemory(limit_bytes=memory.total, available_bytes=memory.available), processes
 
+    def oom_kills(self) -> dict[str, int]:
+        """The OOM killer's victims so far: on the node, and in the cgroups of the processes that were read lately."""
+        now = time.monotonic()
+        wanted = [counter for known in self._known.values() for counter in known.kill_counters]
+        self._counters_until = {counter: until for counter, until in self._counters_until.items() if until > now}
+        self._counters_until |= dict.fromkeys([*wanted, self._cgroups.node_kill_counter], now + COUNTER_SECONDS)
+        counts = {counter: kills_in(counter) for counter in self._counters_until}
+        return {self._name(counter): number for counter, number in counts.items() if number is not None}
+
+    def _name(self, counter: Path) -> str:
+        """Short, since every observation repeats it."""
+        if counter == self._cgroups.node_kill_counter:
+            return NODE_COUNTER
+        return hashlib.blake2s(bytes(counter), digest_size=6).hexdigest()
+
     def _know(self, pid: int) -> _Known | None:
         known = self._known.get(pid)
         if known is not None and known.process.is_running():
@@ -57,6 +78,7 @@ class HostSource:
         try:
             process = psutil.Process(pid)
             uid, cgroup = process.uids().real, self._cgroups.path_of(pid)
+            kill_counters = self._cgroups.kill_counters(cgroup)
             constants = HostProcess(
                 pid=pid,
                 started_at=process.create_time(),
@@ -65,10 +87,11 @@ class HostSource:
                 command=_command(process),
                 ancestors=[parent.pid for parent in process.parents()],
                 identity=unprobed.guess_identity(process, cgroup or "", self._node),
+                kill_counters=map(self._name, kill_counters),
             )
         except psutil.Error:
             return None
-        return _Known(process, constants, cgroup)
+        return _Known(process, constants, cgroup, kill_counters)
 
     def _measure_children(self) -> None:
         started = time.thread_time()

@@ -28,6 +28,7 @@ async def observe(
         memory, processes = await asyncio.to_thread(host.read, pids)
         observation.host.CopyFrom(memory)
         observation.processes.extend(processes)
+        observation.oom_kills.update(await asyncio.to_thread(host.oom_kills))
         yield observation
 
         await asyncio.sleep(LEAST_GAP_SECONDS)

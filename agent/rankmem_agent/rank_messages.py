@@ -2,10 +2,13 @@
 
 import math
 
-from rankmem_proto.v1.rank_pb2 import RankMessage
+from google.protobuf.message import Message
+
+from rankmem_proto.v1.rank_pb2 import Census, RankMessage
 
 TEXT_LIMIT = 200
 CARD_LIMIT = 64
+PILE_LIMIT = 8
 AXES = ("pp", "tp", "dp", "cp", "ep")
 
 
@@ -21,7 +24,7 @@ def check(message: RankMessage, *, first: bool) -> None:
         identity = message.identity
         if not identity.process_id or not identity.job_id:
             raise RefusedError("an Identity needs a process_id and a job_id")
-        _check_texts({field.name: value for field, value in identity.ListFields() if isinstance(value, str)})
+        _check_texts(identity)
         known = [coordinate for coordinate in identity.coordinates if coordinate.axis in AXES][: len(AXES)]
         del identity.coordinates[:]
         identity.coordinates.extend(known)
@@ -30,14 +33,26 @@ def check(message: RankMessage, *, first: bool) -> None:
         if len(set(devices)) < len(devices) or max(devices, default=0) >= CARD_LIMIT:
             raise RefusedError(f"a Sample has one Allocator for each device, numbered below {CARD_LIMIT}")
         for allocator in message.sample.allocators:
-            _check_texts({"gpu_uuid": allocator.gpu_uuid})
+            _check_texts(allocator)
     elif kind == "oom":
         if not message.oom.id or not (math.isfinite(message.oom.at) and 0 <= message.oom.at < 1e11):
             raise RefusedError("an Oom needs an id and a time in Unix seconds")
-        _check_texts({"id": message.oom.id})
+        if len(message.oom.gpu_uuids) > CARD_LIMIT or any(len(uuid) > TEXT_LIMIT for uuid in message.oom.gpu_uuids):
+            raise RefusedError(f"an Oom has at most {CARD_LIMIT} gpu_uuids, of at most {TEXT_LIMIT} characters")
+        _check_texts(message.oom, message.oom.line)
+        _check_census(message.oom.census)
+    elif kind == "census":
+        _check_census(message.census)
 
 
-def _check_texts(texts: dict[str, str]) -> None:
-    for name, text in texts.items():
-        if len(text) > TEXT_LIMIT:
-            raise RefusedError(f"{name} is longer than {TEXT_LIMIT} characters")
+def _check_census(census: Census) -> None:
+    if len(census.parts) > CARD_LIMIT or any(len(parts.piles) > PILE_LIMIT for parts in census.parts):
+        raise RefusedError(f"a Census has at most {CARD_LIMIT} Parts, each with at most {PILE_LIMIT} piles")
+    _check_texts(census.settings, *(pile for parts in census.parts for pile in parts.piles))
+
+
+def _check_texts(*messages: Message) -> None:
+    for message in messages:
+        for field, value in message.ListFields():
+            if isinstance(value, str) and len(value) > TEXT_LIMIT:
+                raise RefusedError(f"{field.name} is longer than {TEXT_LIMIT} characters")

@@ -1,9 +1,11 @@
 """A job as JSON: what `--report` writes, and what the query service and the HTTP API return."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
 from rankmem_collector.analysis.alerts import Alert
-from rankmem_collector.analysis.ooms import Oom
+from rankmem_collector.analysis.census import Census
+from rankmem_collector.analysis.ooms import Aftermath, Oom, headline
 from rankmem_collector.analysis.tracks import CardTrack
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
@@ -13,6 +15,7 @@ Document = dict[str, Any]
 
 
 def job_document(job: Job, fleet: Fleet) -> Document:
+    processes, firsts = job.roster.notable(), job.ooms.firsts()
     return {
         "job_id": job.job_id,
         "user": job.user or None,
@@ -22,16 +25,26 @@ def job_document(job: Job, fleet: Fleet) -> Document:
         "launcher": job.launcher or None,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
-        "ranks": [_rank(process, fleet) for process in job.roster.notable()],
+        "ranks": [_rank(process, fleet) for process in processes],
         "world_size": job.roster.world_size,
         "alerts": [_alert(alert) for alert in job.alerts.history],
-        "ooms": [_oom(oom) for oom in job.ooms.in_order()],
+        "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
         "caught_ooms": job.ooms.counts["caught"],
+        "settings": _settings([census for process in processes if (census := process.latest_census)]),
     }
 
 
+def _settings(censuses: list[Census]) -> Document:
+    """The first rank's, with the trainable share of them all: pipeline stages differ in that."""
+    if not censuses:
+        return {}
+    parameters = sum(census.parameters for census in censuses)
+    trainable = sum(census.trainable_parameters for census in censuses)
+    return replace(censuses[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
+
+
 def _rank(process: Process, fleet: Fleet) -> Document:
-    track = process.track
+    track, census = process.track, process.latest_census
     return {
         "rank": track.rank,
         "node": track.node,
@@ -43,6 +56,9 @@ def _rank(process: Process, fleet: Fleet) -> Document:
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
         "steps": track.steps,
         "host_bytes": track.host and track.host.used_bytes,
+        "parts": process.parts,
+        "parameters": census and census.parameters,
+        "trainable_parameters": census and census.trainable_parameters,
         **_card(track.tightest, track.ended),
         "cards": [_card(card, track.ended) for card in track.cards.values()],
     }
@@ -84,8 +100,8 @@ def _alert(alert: Alert) -> Document:
     }
 
 
-def _oom(oom: Oom) -> Document:
-    figures, diagnosis = oom.figures, oom.diagnosis
+def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
+    case, figures, diagnosis = oom.case, oom.figures, oom.diagnosis
     return {
         "id": oom.id,
         "rank": oom.rank.rank,
@@ -94,11 +110,19 @@ def _oom(oom: Oom) -> Document:
         "gpu_index": oom.card and oom.card.gpu_index,
         "at": oom.at,
         "step": oom.step + 1,
+        "phase": case.phase,
+        "line": case.line and asdict(case.line),
+        "source": "host" if case.kill == "oom_killer" else None if case.kill else figures.source,
+        "first": aftermath is not None,
+        "ran_out_afterwards": sorted(aftermath.ran_out) if aftermath else [],
+        "died_afterwards": sorted(aftermath.died) if aftermath else [],
         "outcome": oom.outcome,
         "fatal": oom.outcome == "fatal",
         "cause": diagnosis.cause,
+        "headline": headline(oom),
         "summary": diagnosis.summary,
         "evidence": list(diagnosis.evidence),
+        "unknowns": list(diagnosis.unknowns),
         "advice": list(diagnosis.advice),
         "requested_bytes": figures.requested_bytes,
         "needed_bytes": diagnosis.needed_bytes,
@@ -106,4 +130,11 @@ def _oom(oom: Oom) -> Document:
         "free_bytes": figures.free_bytes,
         "allocated_bytes": figures.allocated_bytes,
         "reserved_bytes": figures.reserved_bytes,
+        "card_bytes": case.account and sum(case.account.values()),
+        "account": case.account,
+        "largest_free_bytes": case.largest_free_bytes,
+        "piles": [asdict(pile) for pile in case.parts.piles] if case.parts else [],
+        "others": [asdict(other) for other in figures.others],
+        "settings": case.latest_census.settings_in_effect() if case.latest_census else {},
+        "snapshot": case.snapshot,
     }

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from rankmem import _topology
+from rankmem import _settings, _snapshot, _topology
 from rankmem._imports import after_import
 from rankmem._patching import after_call, contained, hide_from_compiler
 from rankmem._rank import Rank
@@ -30,7 +30,10 @@ def install(torch: Any) -> None:
 
     def on_cuda_init() -> None:
         on_rank("cuda_initialised")()
-        torch._C._cuda_attach_out_of_memory_observer(on_rank("out_of_memory"))
+        observer = on_rank("out_of_memory")
+        hide_from_compiler(torch, observer)
+        torch._C._cuda_attach_out_of_memory_observer(observer)
+        _snapshot.record_history_if_asked(torch)
 
     start_afresh()
     os.register_at_fork(after_in_child=contained(start_afresh))
@@ -39,6 +42,7 @@ def install(torch: Any) -> None:
     after_import("torch.distributed.distributed_c10d", lambda c10d: _watch_groups(c10d, on_rank("group_joined")))
     after_import("torch.optim.optimizer", lambda module: _watch_steps(torch, module))
     _topology.watch_frameworks()
+    _settings.watch_checkpointing()
     if torch.cuda.is_initialized():
         contained(on_cuda_init)()
     else:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Iterator
+from typing import Any
 
 from rankmem._patching import contained
 
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "torch._inductor.compile_worker.__main__")
 _LAUNCHER_SCRIPTS = ("torchrun", "accelerate", "deepspeed")
+_LONGEST_CHAIN = 16
 
 
 def _current() -> Any:
@@ -55,14 +56,24 @@ def program() -> str:
     return "python" if name in ("", "-c", "-m", "-") else name
 
 
-def uncaught_exceptions() -> Iterator[BaseException]:
+def uncaught_exceptions() -> list[BaseException]:
     """The exception that reached the top of the process, if one did, and those that led to it."""
-    error = getattr(sys, "last_value", None)
-    for _ in range(16):
-        if not isinstance(error, BaseException):
-            return
-        yield error
+    return _chain(getattr(sys, "last_value", None))
+
+
+def ending_exceptions() -> list[BaseException]:
+    """The same at exit, when in a child of multiprocessing the exception is still on its way up."""
+    in_flight = sys.exc_info()[1]
+    is_success = in_flight is None or (isinstance(in_flight, SystemExit) and not in_flight.code)
+    return uncaught_exceptions() if is_success else _chain(in_flight)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while isinstance(error, BaseException) and len(chain) < _LONGEST_CHAIN:
+        chain.append(error)
         error = error.__cause__ or error.__context__
+    return chain
 
 
 class ExitWatch:
@@ -92,7 +103,7 @@ class ExitWatch:
         in_flight = sys.exc_info()[1]
         if isinstance(in_flight, SystemExit):
             return int(bool(in_flight.code))
-        return 1 if in_flight is not None or next(uncaught_exceptions(), None) is not None else None
+        return 1 if in_flight is not None or uncaught_exceptions() else None
 
 
 def at_multiprocessing_exit(callback: Any) -> None:

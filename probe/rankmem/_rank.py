@@ -9,8 +9,9 @@ import time
 from types import FrameType
 from typing import Any
 
-from rankmem import _identity, _process, _topology, _wire
+from rankmem import _errors, _identity, _process, _topology, _wire
 from rankmem._allocator import Allocators
+from rankmem._coroner import Coroner
 from rankmem._reporter import Reporter
 from rankmem._steps import StepCounter
 
@@ -23,14 +24,17 @@ class Rank:
         self._pid = os.getpid()
         self._id = os.urandom(8).hex()
         self._steps = StepCounter(torch)
+        self._coroner = Coroner(torch, f"{socket.gethostname()}-{self._pid}")
         self._exit = _process.ExitWatch()
         self._starting = threading.Lock()
         self._reporter: Reporter | None = None
         self._allocators: Allocators | None = None
         self._group: tuple[int, int] | None = None
         self._next_step_read = 0.0
+        self._census: bytes | None = None
         self._oom_count = 0
         self._last_oom: _wire.Oom | None = None
+        self._uncaught_id: int | None = None  # of the last exception that was looked at, which must not be kept
         self._gone = False
 
     # On the job's threads.
@@ -58,13 +62,17 @@ class Rank:
             self._start()
             if self._allocators is not None:
                 self._allocators.read_from_job(at_step_end=True)
+        census = self._coroner.stepped(self._steps.count, on_card=self._allocators is not None)
+        if census is not None and self._reporter is not None:
+            self._census = _wire.census(census)
+            self._reporter.post(self._census)
 
     def out_of_memory(self, device: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
         if self._allocators is None or self._reporter is None:
             return
         self._oom_count += 1
         total_bytes = self._allocators.totals_bytes[device]
-        self._last_oom = _wire.Oom(
+        oom = _wire.Oom(
             id=f"{self._id}-{self._oom_count}",
             at=time.time(),
             steps=self._steps.count,
@@ -74,6 +82,7 @@ class Rank:
             cap_bytes=limit_bytes if limit_bytes < total_bytes else None,
             reading=self._allocators.read(device),
         )
+        self._last_oom = self._coroner.examine(self._coroner.locate(oom))
         self._exit.watch_sys_exit()
         self._reporter.deliver(_wire.oom(self._last_oom))
 
@@ -82,7 +91,8 @@ class Rank:
             return
         self._gone = True
         try:
-            self._report_escape()
+            self._report_escape(_process.ending_exceptions())
+            self._examine_escape()
             if self._allocators is not None:
                 self._allocators.read_from_job(at_step_end=False)
         finally:
@@ -92,6 +102,13 @@ class Rank:
     def abandon(self) -> None:
         if self._reporter is not None:
             self._reporter.abandon()
+
+    def _examine_escape(self) -> None:
+        """An OOM that went without a census gets one now, while its traceback still holds the job's tensors."""
+        oom = self._last_oom
+        if oom and oom.escaped and oom.steps == self._steps.count and not oom.census and self._reporter is not None:
+            self._last_oom = self._coroner.examine(oom, last_chance=True)
+            self._reporter.post(_wire.oom(self._last_oom))
 
     def _start(self) -> None:
         if self._reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
@@ -124,7 +141,7 @@ class Rank:
     def look(self) -> None:
         if self._allocators is not None:
             self._allocators.fold(look_for_new_cards=False)
-        self._report_escape()
+        self._report_escape(_process.uncaught_exceptions())
 
     def sample(self) -> bytes:
         allocators = self._allocators
@@ -137,20 +154,39 @@ class Rank:
         return message
 
     def reconnected(self) -> None:
-        # A restarted agent has forgotten an OOM whose outcome was still open.
-        oom = self._last_oom
-        if oom is not None and oom.steps == self._steps.count and self._reporter is not None:
-            self._reporter.post(_wire.oom(oom))
+        # A restarted agent has forgotten the census, and an OOM whose outcome was still open.
+        oom, reporter = self._last_oom, self._reporter
+        if reporter is not None and self._census is not None:
+            reporter.post(self._census)
+        if reporter is not None and oom is not None and oom.steps == self._steps.count:
+            reporter.post(_wire.oom(oom))
 
-    def _report_escape(self) -> None:
+    # On either.
+
+    def _report_escape(self, chain: list[BaseException]) -> None:
         """Python notes an uncaught exception in sys.last_value, so the job's excepthook is left alone."""
-        oom = self._last_oom
-        if oom is None or oom.escaped or oom.steps != self._steps.count or self._reporter is None:
+        if not chain or id(chain[0]) == self._uncaught_id or self._reporter is None:
             return
-        if any(_is_oom(error) for error in _process.uncaught_exceptions()):
-            self._last_oom = oom._replace(escaped=True)
+        failure, oom = _errors.find(chain), self._last_oom
+        if failure is not None:
+            was_observed = failure.source == _errors.ALLOCATOR and oom is not None and oom.steps == self._steps.count
+            self._last_oom = oom._replace(escaped=True) if oom and was_observed else self._unobserved(failure)
             self._reporter.post(_wire.oom(self._last_oom))
+        self._uncaught_id = id(chain[0])
 
-
-def _is_oom(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any("out of memory" in arg for arg in error.args if isinstance(arg, str))
+    def _unobserved(self, failure: _errors.Failure) -> _wire.Oom:
+        uuids: list[str] = []
+        if self._allocators is not None and failure.source not in _errors.HOST_SOURCES:
+            # With no card in use, it is the context itself that did not fit.
+            uuids = [self._allocators.uuids[device] for device in list(self._allocators.windows)]
+            uuids = uuids or self._allocators.uuids
+        oom = _wire.Oom(
+            id=f"{self._id}-{self._oom_count}-{id(failure.error):x}",  # the same, if both threads get here
+            at=time.time(),
+            steps=self._steps.count,
+            requested_bytes=failure.requested_bytes,
+            escaped=True,
+            source=failure.source,
+            gpu_uuids=tuple(uuids),
+        )
+        return self._coroner.locate_error(oom, failure.error)

@@ -9,7 +9,10 @@ from rankmem._risk import Risk
 
 if TYPE_CHECKING:
     from rankmem._allocator import Allocators, Reading
+    from rankmem._census import Census, Parts
     from rankmem._identity import Place
+    from rankmem._settings import Settings
+    from rankmem._site import Call
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _TEXT_LIMIT = 200  # characters
@@ -19,12 +22,19 @@ class Oom(NamedTuple):
     id: str
     at: float
     steps: int
-    requested_bytes: int
-    free_bytes: int
-    total_bytes: int
-    cap_bytes: int | None
-    reading: Reading
+    requested_bytes: int | None = None
+    free_bytes: int | None = None
+    total_bytes: int | None = None
+    cap_bytes: int | None = None
+    reading: Reading | None = None
     escaped: bool = False
+    source: str = ""
+    gpu_uuids: tuple[str, ...] = ()
+    phase: str = ""
+    line: Call | None = None
+    census: Census | None = None
+    largest_free_bytes: int | None = None
+    snapshot: str = ""
 
 
 class Notice(NamedTuple):
@@ -103,21 +113,51 @@ def _level(field: int, reading: Reading | None) -> bytes:
 
 
 def oom(event: Oom) -> bytes:
+    reading, line = event.reading, event.line
     return _nested(
         3,
         _text(1, event.id),
         _key(2, _FIXED64) + struct.pack("<d", event.at),
         _uint(3, event.steps),
         _uint(4, event.escaped),
-        _uint(5, event.reading.device),
+        _uint(5, reading.device if reading else None),
         _uint(6, event.requested_bytes),
         _uint(7, event.free_bytes),
         _uint(8, event.total_bytes),
         _uint(9, event.cap_bytes),
-        _uint(10, event.reading.allocated_bytes),
-        _uint(11, event.reading.reserved_bytes),
-        _uint(12, event.reading.stranded_bytes),
+        _uint(10, reading.allocated_bytes if reading else None),
+        _uint(11, reading.reserved_bytes if reading else None),
+        _uint(12, reading.stranded_bytes if reading else None),
+        _text(13, event.source),
+        *(_text(14, uuid) for uuid in event.gpu_uuids),
+        _text(15, event.phase),
+        _nested(16, _path(1, line.file), _uint(2, line.number), _text(3, line.function)) if line else b"",
+        census(event.census, field=17) if event.census else b"",
+        _uint(18, event.largest_free_bytes),
+        _path(19, event.snapshot),
     )
+
+
+def census(taken: Census, *, field: int = 5) -> bytes:
+    return _nested(
+        field,
+        _uint(1, taken.steps),
+        *map(_parts, taken.parts),
+        _uint(3, taken.parameters),
+        _uint(4, taken.trainable_parameters),
+        _uint(5, taken.waiting_weights_bytes),
+        _nested(6, *_in_order(taken.settings)),
+    )
+
+
+def _parts(parts: Parts) -> bytes:
+    return _nested(2, *_in_order(parts[:-1]), *(_nested(9, *_in_order(pile)) for pile in parts.piles))
+
+
+def _in_order(values: Settings | tuple[int | str, ...]) -> list[bytes]:
+    """For a tuple whose members are its message's fields, from 1 on."""
+    numbered = enumerate(values, 1)
+    return [_text(field, value) if isinstance(value, str) else _uint(field, value) for field, value in numbered]
 
 
 def goodbye(exit_status: int | None) -> bytes:
@@ -170,6 +210,10 @@ def _nested(field: int, *parts: bytes) -> bytes:
 
 def _text(field: int, value: str) -> bytes:
     return _nested(field, value[:_TEXT_LIMIT].encode(errors="replace")) if value else b""
+
+
+def _path(field: int, path: str) -> bytes:
+    return _text(field, path if len(path) <= _TEXT_LIMIT else "…" + path[1 - _TEXT_LIMIT :])
 
 
 def _decode(data: bytes) -> dict[int, int | bytes]:

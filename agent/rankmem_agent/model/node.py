@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from rankmem_agent.model.placement import Placement, place
+from rankmem_agent.model.kills import KillLedger
+from rankmem_agent.model.placement import Placement, place, scene_of
 from rankmem_agent.model.rank import RankState
-from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import Cards
 from rankmem_proto.v1.observation_pb2 import HostProcess, Observation, Peer, RankEvent
@@ -20,6 +21,7 @@ class NodeModel:
         self._cards = Cards(state=machine_pb2.NVML_STATE_STARTING)
         self._processes: dict[int, HostProcess] = {}
         self._strangers_since: dict[str, float] = {}
+        self._kills = KillLedger()
 
     def report(self, observation: Observation) -> NodeReport:
         now = observation.monotonic_seconds
@@ -33,6 +35,7 @@ class NodeModel:
                         placement.allocator.saw_card(placement.card, placement.holder)
         self._apply(observation.after_cards, now)
         self._track_unprobed(now)
+        self._look_into_deaths(observation)
 
         placements = {key: place(rank, self._cards.cards, now) for key, rank in self._ranks.items()}
         self._name_holders(placements)
@@ -42,7 +45,7 @@ class NodeModel:
             at=observation.at,
             cards=self._cards,
             host=observation.host,
-            ranks=[self._rank_report(rank, placements[key]) for key, rank in self._ranks.items()],
+            ranks=[self._rank_report(rank, placements[key], now) for key, rank in self._ranks.items()],
         )
         self._ranks = {key: rank for key, rank in self._ranks.items() if rank.exit is None}
         return report
@@ -76,6 +79,17 @@ class NodeModel:
                 peer = Peer(pid=process.pid, uid=process.uid, user=process.user)
                 self._ranks[key] = RankState(identity, peer, unprobed=True)
 
+    def _look_into_deaths(self, observation: Observation) -> None:
+        self._kills.update(observation.oom_kills, observation.monotonic_seconds)
+        # A launcher ends the other ranks only once the victim has gone, so the first to go has the first claim.
+        events = (*observation.before_cards, *observation.after_cards)
+        departed = [event.process_id for event in events if event.HasField("departure")]
+        for key in dict.fromkeys([*departed, *self._ranks]):
+            if rank := self._ranks.get(key):
+                if rank.exit is None and (process := self._processes.get(rank.peer.pid)):
+                    rank.kill_counters = list(process.kill_counters)
+                rank.look_into_death(self._kills, observation.at)
+
     def _relative(self, pid: int, ranks: list[RankState]) -> RankState | None:
         """The rank that this process is, or else descends from, or else launched."""
         by_pid = {rank.peer.pid: rank for rank in ranks if rank.peer.pid}
@@ -104,15 +118,17 @@ class NodeModel:
                     computes = holder.pid == rank.peer.pid and card.uuid in cards
                     holder.role = machine_pb2.ROLE_RANK if computes else machine_pb2.ROLE_STRAY
 
-    def _rank_report(self, rank: RankState, placements: list[Placement]) -> RankReport:
-        def describe(event: OomEvent) -> None:
-            event.rank_card.SetInParent()
-            for placement in placements:
-                if placement.allocator and placement.allocator.latest.device == event.oom.device:
-                    event.rank_card.CopyFrom(self._rank_card(rank, placement))
-                    if placement.card:
-                        event.card.CopyFrom(placement.card)
+    def _describe(self, event: OomEvent, rank: RankState, placements: list[Placement]) -> None:
+        event.rank_card.SetInParent()
+        if event.oom.source == "worker":
+            by_oom_killer = self._kills.claim(rank.kill_counters)
+            event.kill = collector_pb2.KILL_BY_OOM_KILLER if by_oom_killer else collector_pb2.KILL_UNEXPLAINED
+        elif placement := scene_of(event.oom, placements, self._cards.cards):
+            event.rank_card.CopyFrom(self._rank_card(rank, placement))
+            if placement.card:
+                event.card.CopyFrom(placement.card)
 
+    def _rank_report(self, rank: RankState, placements: list[Placement], now: float) -> RankReport:
         process = self._processes.get(rank.peer.pid)
         report = RankReport(
             identity=rank.identity,
@@ -124,7 +140,8 @@ class NodeModel:
             cards=[self._rank_card(rank, each) for each in placements if each.allocator or not each.stray],
             host_bytes=process.host_bytes if process and process.HasField("host_bytes") else None,
             cgroup=process.cgroup if process and process.HasField("cgroup") else None,
-            ooms=rank.outcomes.take_changed(describe),
+            ooms=rank.outcomes.take_changed(lambda event: self._describe(event, rank, placements)),
+            census=rank.take_census(now),
             exit=rank.exit,
         )
         rank.unreported_steps = None

@@ -16,6 +16,10 @@ class Outcomes:
         if self._last is None or self._last.oom.id != oom.id:
             self._settle(collector_pb2.OUTCOME_CAUGHT)  # it lived to fail again
             self._last = self._changed[oom.id] = OomEvent(oom=oom, outcome=collector_pb2.OUTCOME_PENDING)
+        elif oom.HasField("census") and not self._last.oom.HasField("census"):
+            self._last.oom.census.CopyFrom(oom.census)
+            self._last.oom.snapshot = oom.snapshot
+            self._changed[oom.id] = self._last
         if oom.escaped:
             self._settle(collector_pb2.OUTCOME_FATAL)
 
@@ -25,6 +29,9 @@ class Outcomes:
 
     def exited(self, status: int | None) -> None:
         self._settle(collector_pb2.OUTCOME_CAUGHT if status == 0 else collector_pb2.OUTCOME_FATAL)
+
+    def killed(self, oom: Oom, kill: collector_pb2.Kill) -> None:
+        self._changed[oom.id] = OomEvent(oom=oom, outcome=collector_pb2.OUTCOME_FATAL, kill=kill)
 
     def take_changed(self, describe: Callable[[OomEvent], None]) -> list[OomEvent]:
         """`describe` adds the state of the card to an OOM that is being reported for the first time."""

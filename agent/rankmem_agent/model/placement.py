@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rankmem_agent.model.allocator import AllocatorState
 from rankmem_agent.model.rank import RankState
 from rankmem_proto.v1.machine_pb2 import Card, Holder
+from rankmem_proto.v1.rank_pb2 import Oom
 
 LARGEST_CONTEXT_BYTES = 1 << 30  # with no allocator to ask, more than this on a card is work
 
@@ -36,6 +37,25 @@ def place(rank: RankState, cards: Sequence[Card], now: float) -> list[Placement]
     for placement in placements:
         placement.stray = placement is not main and not _works(placement, bool(rank.allocators), now)
     return placements
+
+
+def scene_of(oom: Oom, placements: Sequence[Placement], cards: Sequence[Card]) -> Placement | None:
+    """The card of an OOM. A library's error names none, so of those that it could be, it is the fullest."""
+    if oom.HasField("device"):
+        return next(
+            (each for each in placements if each.allocator and each.allocator.latest.device == oom.device), None
+        )
+    possible = set(map(_bare, oom.gpu_uuids))
+    scenes = {card.uuid: Placement(card.uuid, card, None, None) for card in cards if _bare(card.uuid) in possible}
+    if len(scenes) > 1:  # with several to choose from, one that has room for a context is no suspect
+        scenes = {uuid: scene for uuid, scene in scenes.items() if _free_bytes(scene) < LARGEST_CONTEXT_BYTES}
+    scenes |= {each.gpu_uuid: each for each in placements if _bare(each.gpu_uuid) in possible}
+    return min(scenes.values(), key=_free_bytes, default=None)
+
+
+def _free_bytes(placement: Placement) -> float:
+    card = placement.card
+    return card.free_bytes if card is not None and card.HasField("free_bytes") else math.inf
 
 
 def _bare(uuid: str) -> str:

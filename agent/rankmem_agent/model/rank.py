@@ -1,10 +1,17 @@
 """What the agent knows of one rank."""
 
+import math
+import signal
+
 from rankmem_agent.model.allocator import AllocatorState
+from rankmem_agent.model.kills import NODE_COUNTER, KillLedger
 from rankmem_agent.model.outcomes import Outcomes
+from rankmem_proto.v1 import collector_pb2
 from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.observation_pb2 import Peer, RankEvent
-from rankmem_proto.v1.rank_pb2 import Identity, Sample
+from rankmem_proto.v1.rank_pb2 import Census, Identity, Oom, Sample
+
+CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 
 
 class RankState:
@@ -16,7 +23,11 @@ class RankState:
         self.outcomes = Outcomes()
         self.unreported_steps: int | None = None
         self.exit: Exit | None = None
+        self.kill_counters = [NODE_COUNTER]  # until its cgroup is known
         self._announced_status: int | None = None
+        self._steps = 0
+        self._census: Census | None = None
+        self._census_due = -math.inf
 
     @property
     def job(self) -> tuple[int | None, str]:
@@ -36,13 +47,33 @@ class RankState:
             self._add(message.sample, now)
         elif message.HasField("oom"):
             self.outcomes.raised(message.oom)
+        elif message.HasField("census"):
+            self._census, self._census_due = message.census, -math.inf
         elif message.HasField("goodbye"):
             self._announced_status = message.goodbye.exit_status  # an orderly end with no status given is a success
             if self._announced_status:
                 self.outcomes.exited(self._announced_status)  # now, since shutting NCCL down can hang
 
+    def look_into_death(self, kills: KillLedger, at: float) -> None:
+        """Where the kernel keeps the exit status to itself, only the OOM killer's own count makes a death a kill."""
+        if self.exit is None or (self.exit.HasField("status") and self.exit.status != -signal.SIGKILL):
+            return
+        death = Oom(id=f"{self.identity.process_id}-killed", at=at, steps=self._steps)
+        # With no probe even a success looks like vanishing, so a kill somewhere on the node is too little to go by.
+        own_counters = [name for name in self.kill_counters[:1] if name != NODE_COUNTER]
+        if kills.claim(own_counters if self.unprobed else self.kill_counters):
+            self.outcomes.killed(death, collector_pb2.KILL_BY_OOM_KILLER)
+        elif self.exit.HasField("status") and self._announced_status is None:
+            self.outcomes.killed(death, collector_pb2.KILL_UNEXPLAINED)
+
+    def take_census(self, now: float) -> Census | None:
+        if self._census is None or now < self._census_due:
+            return None
+        self._census_due = now + CENSUS_REPEAT_SECONDS
+        return self._census
+
     def _add(self, sample: Sample, now: float) -> None:
-        self.unreported_steps = sample.steps
+        self.unreported_steps = self._steps = sample.steps
         self.outcomes.stepped(sample.steps)
         for allocator in sample.allocators:
             if allocator.device not in self.allocators:

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
+from rankmem_cli.views.post_mortem import post_mortem
 from rankmem_collector.analysis.wording import count, duration, size
 
 Document = dict[str, Any]
@@ -39,7 +40,7 @@ def summary(job: Document) -> Iterator[RenderableType]:
         yield _text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
     yield from map(_text, _remarks(job))
     yield from _alerts(job)
-    yield from _first_oom(job)
+    yield from post_mortem(job)
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -131,12 +132,3 @@ def _alerts(job: Document) -> Iterator[RenderableType]:
         )
     yield _text("Alerts:" if len(alerts) <= ALERT_LIMIT else f"The last {ALERT_LIMIT} of {len(alerts)} alerts:", "bold")
     yield Padding.indent(table, 2)
-
-
-def _first_oom(job: Document) -> Iterator[RenderableType]:
-    oom = next((oom for oom in job["ooms"] if oom["fatal"]), None)
-    if oom is not None:
-        yield _text(f"Why rank {oom['rank']} ran out ({oom['cause']}):", "bold")
-        yield Padding.indent(_text(" ".join(oom["evidence"])), 2)
-        yield _text("What to change:", "bold")
-        yield from (Padding.indent(_text(f"- {advice}"), 2) for advice in oom["advice"])

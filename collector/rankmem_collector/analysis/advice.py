@@ -31,7 +31,7 @@ def _capacity(figures: OomFigures, setup: Setup) -> Iterator[str]:
         yield BIND_EACH_RANK
     needed = figures.needed_bytes
     if needed and (figures.cached_bytes or 0) >= max(needed, GIB) and setup.could_add("expandable_segments"):
-        yield from _tidy_cache(figures, setup)
+        yield from tidy_cache(figures, setup)
 
 
 def _shrink_step(setup: Setup) -> Iterator[str]:
@@ -69,7 +69,7 @@ def _shrink_optimizer(setup: Setup) -> Iterator[str]:
     )
 
 
-def _tidy_cache(figures: OomFigures, setup: Setup) -> Iterator[str]:
+def tidy_cache(figures: OomFigures, setup: Setup) -> Iterator[str]:
     # Some versions ignore this setting under its newer name, PYTORCH_ALLOC_CONF.
     cached = size(figures.cached_bytes or 0)
     if setup.could_add("expandable_segments"):
@@ -79,7 +79,7 @@ def _tidy_cache(figures: OomFigures, setup: Setup) -> Iterator[str]:
 
 
 def _fragmentation(figures: OomFigures, setup: Setup) -> Iterator[str]:
-    yield from _tidy_cache(figures, setup)
+    yield from tidy_cache(figures, setup)
     yield "Keep tensor shapes steady (pad to a few fixed lengths), or run the largest batch first."
     yield "Look for small tensors that outlive their step: each one pins the large block that it was cut from."
 

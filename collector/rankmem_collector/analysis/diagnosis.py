@@ -1,6 +1,7 @@
 """Finds the cause of one OOM from its figures, whether a log printed them or a rank reported them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rankmem_collector.analysis.advice import advise
 from rankmem_collector.analysis.figures import OomFigures, Setup
@@ -109,13 +110,7 @@ def _is_fragmented(figures: OomFigures, requested: int, total: int, free: int) -
     return allocated < full and cached + (free if free < requested else 0) >= requested
 
 
-def _evidence(figures: OomFigures) -> list[str]:
-    def share(size_bytes: int) -> str:
-        total = figures.total_bytes
-        if not total or size_bytes < 0.01 * total:
-            return size(size_bytes)
-        return f"{size(size_bytes)} ({size_bytes / total:.0%} of the card)"
-
+def request_evidence(figures: OomFigures) -> list[str]:
     lines = []
     if figures.beyond_any_card:
         lines.append("It asked for more than 1 EB.")
@@ -125,7 +120,19 @@ def _evidence(figures: OomFigures) -> list[str]:
             room = f", with {size(figures.free_bytes)} of {size(figures.total_bytes)} free"
         lines.append(f"It asked for {size(figures.requested_bytes)}{room}.")
     if figures.binding_cap_bytes is not None:
-        lines.append(f"The process is capped at {share(figures.binding_cap_bytes)}.")
+        lines.append(f"The process is capped at {_with_share(figures, figures.binding_cap_bytes)}.")
+    return lines
+
+
+def _with_share(figures: OomFigures, size_bytes: int) -> str:
+    total = figures.total_bytes
+    if not total or size_bytes < 0.01 * total:
+        return size(size_bytes)
+    return f"{size(size_bytes)} ({size_bytes / total:.0%} of the card)"
+
+
+def _evidence(figures: OomFigures) -> list[str]:
+    share, lines = partial(_with_share, figures), request_evidence(figures)
     if figures.allocated_bytes is not None:
         lines.append(f"Live tensors held {share(figures.allocated_bytes)}.")
         if figures.total_bytes and figures.allocated_bytes > figures.total_bytes:

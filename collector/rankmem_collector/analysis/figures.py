@@ -9,6 +9,7 @@ LARGEST_CONTEXT_BYTES = 2 * GIB
 SMALLEST_CONTEXT_BYTES = 50 * MIB
 
 Phase = Literal["loading", "forward", "backward", "optimizer", "evaluation", "generation"]
+Role = Literal["stray", "sibling", "neighbour"]  # the job's idle context, its other rank, or no part of it
 Technique = Literal[
     "expandable_segments",
     "max_split_size",
@@ -36,6 +37,23 @@ class Setup:
 class OtherProcess:
     pid: int
     used_bytes: int | None
+
+    def describe(self) -> str:
+        return f"PID {self.pid}" + (f" ({size(self.used_bytes)})" if self.used_bytes else "")
+
+
+@dataclass(frozen=True)
+class KnownProcess(OtherProcess):
+    """One that an agent saw, so that nothing has to be guessed from its size."""
+
+    role: Role
+    user: str | None
+    command: str | None
+
+    def describe(self) -> str:
+        owner = "a rank of this job" if self.role == "sibling" else self.user
+        facts = ", ".join(filter(None, (owner, self.command, size(self.used_bytes) if self.used_bytes else None)))
+        return f"PID {self.pid}" + (f" ({facts})" if facts else "")
 
 
 @dataclass(frozen=True)
@@ -91,16 +109,24 @@ class OomFigures:
 
     @property
     def stray_contexts(self) -> tuple[OtherProcess, ...]:
-        """Other processes that look like bare contexts: several, alike, and small beside this one."""
+        """Known as such, or else other processes that look like bare contexts: several, alike, and small."""
+        if any(isinstance(other, KnownProcess) for other in self.others):
+            return self._in_roles("stray")
         limit = min(LARGEST_CONTEXT_BYTES, (self.process_bytes or self.held_bytes or 0) // 2)
         small = tuple(other for other in self.others if SMALLEST_CONTEXT_BYTES <= (other.used_bytes or 0) <= limit)
         sizes = [other.used_bytes or 0 for other in small]
         return small if len(small) >= 2 and min(sizes) >= 0.7 * max(sizes) else ()
 
-    def name_others(self, most: int = 3) -> str:
-        largest = sorted(self.others, key=lambda other: -(other.used_bytes or 0))[:most]
-        names = [f"PID {other.pid}" + (f" ({size(other.used_bytes)})" if other.used_bytes else "") for other in largest]
-        return ", ".join(names) + (f" and {len(self.others) - most} more" if len(self.others) > most else "")
+    def bytes_held_by(self, role: Role) -> int:
+        return sum(other.used_bytes or 0 for other in self._in_roles(role))
+
+    def name_others(self, most: int = 3, roles: tuple[Role, ...] = ()) -> str:
+        others = self._in_roles(*roles) if roles else self.others
+        names = [other.describe() for other in sorted(others, key=lambda other: -(other.used_bytes or 0))[:most]]
+        return ", ".join(names) + (f" and {len(others) - most} more" if len(others) > most else "")
+
+    def _in_roles(self, *roles: Role) -> tuple[OtherProcess, ...]:
+        return tuple(other for other in self.others if isinstance(other, KnownProcess) and other.role in roles)
 
 
 def _remainder(whole: int | None, part: int | None) -> int | None:

@@ -1,36 +1,67 @@
-"""A job's OOMs, and the OutOfMemory alert."""
+"""A job's OOMs, which of them came first and who died afterwards, and the OutOfMemory alert."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from rankmem_collector.analysis.alerts import Condition
+from rankmem_collector.analysis.case import Case
+from rankmem_collector.analysis.clocks import Instant, NodeClocks
 from rankmem_collector.analysis.diagnosis import Diagnosis
 from rankmem_collector.analysis.figures import OomFigures
 from rankmem_collector.analysis.rules.context import about
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.analysis.wording import count, size
 
-Outcome = Literal["pending", "caught", "fatal"]
+# "killed" is a SIGKILL that nothing explains. It may be scancel or kill -9, so it is reported but pages no one.
+Outcome = Literal["pending", "caught", "fatal", "killed"]
 KEPT_CAUGHT = 100  # a job can catch an OOM at every step; older ones are only counted
+KEPT_ENDS = 65536
+
+
+@dataclass(eq=False)
+class Oom:
+    id: str
+    at: float  # by its node's wall clock, which only labels it
+    instant: Instant
+    rank: RankTrack
+    card: CardTrack | None
+    case: Case
+    diagnosis: Diagnosis
+    outcome: Outcome = "pending"
+
+    @property
+    def step(self) -> int:
+        return self.case.steps
+
+    @property
+    def figures(self) -> OomFigures:
+        return self.case.figures
+
+
+class _End(NamedTuple):
+    rank: int
+    began: Instant
+    instant: Instant
+    status: int | None  # None: it vanished
 
 
 @dataclass
-class Oom:
-    id: str
-    at: float
-    step: int
-    rank: RankTrack
-    card: CardTrack | None
-    figures: OomFigures
-    diagnosis: Diagnosis
-    outcome: Outcome = "pending"
+class Aftermath:
+    """What became of the other ranks after the first failure of one attempt at the job."""
+
+    ran_out: set[int] = field(default_factory=set)
+    died: set[int] = field(default_factory=set)
 
 
 class OomLog:
     def __init__(self) -> None:
         self.counts: dict[Outcome, int] = {"caught": 0, "fatal": 0}
+        self.clocks = NodeClocks()
         self._by_id: dict[str, Oom] = {}
         self._caught: dict[str, None] = {}
+        self._ends: deque[_End] = deque(maxlen=KEPT_ENDS)
 
     def get(self, oom_id: str) -> Oom | None:
         return self._by_id.get(oom_id)
@@ -43,25 +74,81 @@ class OomLog:
         if oom.outcome != "pending" or outcome == "pending":
             return
         oom.outcome = outcome
-        self.counts[outcome] += 1
+        if outcome in self.counts:
+            self.counts[outcome] += 1
         if outcome == "caught":
             self._caught[oom.id] = None
             if len(self._caught) > KEPT_CAUGHT:
                 oldest = next(iter(self._caught))
                 del self._caught[oldest], self._by_id[oldest]
 
+    def rank_ended(self, rank: RankTrack, status: int | None) -> None:
+        self._ends.append(_End(rank.rank, _began(rank), Instant(rank.node, rank.seconds), status))
+
+    def sort(self, ooms: Iterable[Oom]) -> list[Oom]:
+        return sorted(ooms, key=lambda oom: self.clocks.seconds_of(oom.instant))
+
     def in_order(self) -> list[Oom]:
-        return sorted(self._by_id.values(), key=lambda oom: oom.at)
+        """A SIGKILL that followed another failure is the launcher clearing up, and is left out."""
+        firsts = self.firsts()
+        return self.sort(oom for oom in self._by_id.values() if oom.outcome != "killed" or oom in firsts)
 
     def fatal(self) -> list[Oom]:
-        return [oom for oom in self.in_order() if oom.outcome == "fatal"] if self.counts["fatal"] else []
+        return self.sort(oom for oom in self._by_id.values() if oom.outcome == "fatal") if self.counts["fatal"] else []
+
+    def firsts(self) -> dict[Oom, Aftermath]:
+        """The first fatal OOM or kill of each attempt at the job."""
+        deadly = [oom for oom in self._by_id.values() if oom.outcome in ("fatal", "killed")]
+        seconds_of = self.clocks.seconds_of
+        firsts: dict[Oom, Aftermath] = {}
+        ended: dict[int, float] = {}
+        first, has_failed = None, False
+        events: list[Oom | _End] = [*deadly, *self._ends] if deadly else []
+        for event in sorted(events, key=lambda event: (seconds_of(event.instant), _precedence(event))):
+            rank, began = (event.rank.rank, _began(event.rank)) if isinstance(event, Oom) else event[:2]
+            if rank in ended and seconds_of(began) >= ended[rank]:  # its launcher has started the job again
+                first, has_failed, ended = None, False, {}
+            if isinstance(event, _End):
+                ended[rank] = seconds_of(event.instant)
+                if event.status != 0 and first is not None and rank != first.rank.rank:
+                    firsts[first].died |= {rank} - firsts[first].ran_out
+                has_failed |= event.status != 0
+            elif first is None:
+                if event.outcome == "fatal" or not has_failed:
+                    first, firsts[event] = event, Aftermath()
+            elif event.outcome == "fatal" and rank != first.rank.rank:
+                firsts[first].ran_out.add(rank)
+        return firsts
+
+
+def _began(rank: RankTrack) -> Instant:
+    return Instant(rank.node, rank.first_seconds)
+
+
+def _precedence(event: Oom | _End) -> int:
+    """Within one report: a launcher answers an error or a kill with signals, and not the other way round."""
+    if isinstance(event, Oom):
+        return 0 if event.outcome == "fatal" else 2
+    return 1 if (event.status or 0) > 0 else 3
+
+
+def headline(oom: Oom) -> str:
+    """Such as "rank 1 (node-3, GPU 1) ran out of memory in step 12 (backward, train.py:40), asking for 2.0 GiB"."""
+    case, requested = oom.case, oom.figures.requested_bytes
+    what = "ran out of host memory" if oom.diagnosis.cause == "host_oom" else "ran out of memory"
+    text = f"{oom.rank.describe(oom.card)} {'was killed' if oom.outcome == 'killed' else what}"
+    if case.steps or case.phase in ("forward", "backward", "optimizer"):  # otherwise it may take no steps at all
+        text += f" in step {case.steps + 1}"
+    line = f"{case.line.name}:{case.line.number}" if case.line else None
+    if site := ", ".join(filter(None, (case.phase, line))):
+        text += f" ({site})"
+    return text + (f", asking for {size(requested)}" if requested and not oom.figures.beyond_any_card else "")
 
 
 def out_of_memory(fatal: list[Oom]) -> Condition:
-    first, requested = fatal[0], fatal[0].figures.requested_bytes
-    summary = f"{first.rank.describe(first.card)} ran out of memory in step {first.step + 1}"
-    summary += f", asking for {size(requested)}. " if requested else ". "
-    summary += first.diagnosis.summary
+    first, diagnosis = fatal[0], fatal[0].diagnosis
+    summary = f"{headline(first)}. {diagnosis.summary}"
     if later := len({oom.rank.rank for oom in fatal} - {first.rank.rank}):
         summary += f" {count(later, 'more rank')} ran out after it."
-    return about("OutOfMemory", "critical", first.rank, first.card, summary, cause=first.diagnosis.cause, proven=True)
+    summary = " ".join((summary, *diagnosis.advice[:1]))
+    return about("OutOfMemory", "critical", first.rank, first.card, summary, cause=diagnosis.cause, proven=True)

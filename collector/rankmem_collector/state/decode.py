@@ -4,14 +4,16 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from rankmem_collector.analysis.figures import OomFigures, OtherProcess
+from rankmem_collector.analysis.figures import KnownProcess, OomFigures, Role
 from rankmem_collector.analysis.ooms import Outcome
 from rankmem_collector.analysis.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
-from rankmem_proto.v1 import collector_pb2, rank_pb2
+from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
-from rankmem_proto.v1.machine_pb2 import Card
+from rankmem_proto.v1.machine_pb2 import Card, Holder
 
 OUTCOMES: dict[int, Outcome] = {collector_pb2.OUTCOME_CAUGHT: "caught", collector_pb2.OUTCOME_FATAL: "fatal"}
+ABSURD_REQUEST_BYTES = 1 << 60
+STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the card as the OOM did
 
 
 def known(message: Message | None, name: str) -> Any:
@@ -47,18 +49,53 @@ def host_sample(report: NodeReport, rank: RankReport) -> HostSample | None:
 
 
 def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
-    oom, non_torch_bytes = event.oom, known(event.rank_card, "non_torch_bytes")
-    others = event.card.holders if event.rank_card.HasField("other_bytes") else ()
-    return OomFigures(
-        requested_bytes=known(oom, "requested_bytes"),
-        total_bytes=known(oom, "total_bytes"),
-        free_bytes=known(oom, "free_bytes"),
-        allocated_bytes=known(oom, "allocated_bytes"),
-        reserved_bytes=known(oom, "reserved_bytes"),
-        cap_bytes=known(oom, "cap_bytes"),
-        process_bytes=None if non_torch_bytes is None else oom.reserved_bytes + non_torch_bytes,
-        others=tuple(OtherProcess(each.pid, known(each, "used_bytes")) for each in others if each.pid != rank.pid),
+    oom, card = event.oom, event.card
+    total_bytes = known(oom, "total_bytes") or (card.total_bytes - card.driver_bytes if card.total_bytes else None)
+    allocated_bytes, reserved_bytes, cap_bytes = (
+        known(oom, f"{name}_bytes") for name in ("allocated", "reserved", "cap")
     )
+    allocator = known(event.rank_card, "allocator")
+    # Only torch's allocator gives figures with its error. For another's, the agent's look just afterwards stands in.
+    if not oom.HasField("device") and (allocator is not None or total_bytes):
+        seen = event.rank_card.allocator
+        allocated_bytes, reserved_bytes, cap_bytes = seen.allocated_bytes, seen.reserved_bytes, known(seen, "cap_bytes")
+    # A rank in another PID namespace is among the holders under a number that is not known.
+    is_told_apart = event.rank_card.HasField("other_bytes") or (allocator is None and not oom.HasField("device"))
+    others = [each for each in card.holders if each.pid != rank.pid] if is_told_apart else []
+    return OomFigures(
+        source=oom.source or "allocator",
+        requested_bytes=known(oom, "requested_bytes"),
+        total_bytes=total_bytes,
+        free_bytes=known(oom if oom.HasField("device") else card, "free_bytes"),
+        allocated_bytes=allocated_bytes,
+        reserved_bytes=reserved_bytes,
+        cap_bytes=cap_bytes,
+        process_bytes=_process_bytes(event, reserved_bytes),
+        others=tuple(_known_process(each, rank) for each in others),
+        beyond_any_card=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
+    )
+
+
+def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
+    process_bytes: int | None = known(event.rank_card, "process_bytes")
+    stood_still = (
+        not event.oom.HasField("free_bytes") or abs(event.card.free_bytes - event.oom.free_bytes) < STILL_BYTES
+    )
+    if stood_still and process_bytes and process_bytes >= (reserved_bytes or 0) and not event.card.changing:
+        return process_bytes
+    if reserved_bytes is None or not event.rank_card.HasField("non_torch_bytes"):
+        return None
+    return reserved_bytes + event.rank_card.non_torch_bytes
+
+
+def _known_process(holder: Holder, rank: RankReport) -> KnownProcess:
+    role: Role = "stray" if holder.role == machine_pb2.ROLE_STRAY else "sibling"
+    role = "neighbour" if _is_neighbour(holder, rank) else role
+    return KnownProcess(holder.pid, known(holder, "used_bytes"), role, holder.user or None, holder.command or None)
+
+
+def _is_neighbour(holder: Holder, rank: RankReport) -> bool:
+    return holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid)
 
 
 def _allocator(allocator: rank_pb2.Allocator) -> AllocatorSample:
@@ -85,5 +122,5 @@ def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:
     return tuple(
         Neighbour(holder.pid, holder.user, holder.command, holder.used_bytes)
         for holder in card.holders
-        if holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid)
+        if _is_neighbour(holder, rank)
     )

@@ -2,11 +2,12 @@
 
 from rankmem_collector.analysis import rules
 from rankmem_collector.analysis.alerts import AlertBook
-from rankmem_collector.analysis.diagnosis import diagnose
+from rankmem_collector.analysis.clocks import Instant
 from rankmem_collector.analysis.ooms import Oom, OomLog, out_of_memory
+from rankmem_collector.analysis.post_mortem import examine
 from rankmem_collector.analysis.rules.context import JobContext
 from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.state import decode
+from rankmem_collector.state import cases, decode
 from rankmem_collector.state.process import Process
 from rankmem_collector.state.roster import Roster
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
@@ -40,20 +41,36 @@ class Job:
 
     def take_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> None:
         self.roster.settle()
-        oom = self.ooms.get(event.oom.id)
-        if oom is None:
-            figures = decode.oom_figures(event, rank)
-            card = process.track.cards.get(event.rank_card.gpu_uuid)
-            oom = Oom(event.oom.id, event.oom.at, event.oom.steps, process.track, card, figures, diagnose(figures))
-            self.ooms.add(oom)
+        if event.kill and process.number is None:
+            return
+        oom = self.ooms.get(event.oom.id) or self._add_oom(event, rank, process, at)
+        if oom.case.census is None and event.oom.HasField("census"):
+            oom.case = cases.with_census(oom.case, event.oom)
+            oom.diagnosis = examine(oom.case)
         was_fatal = oom.outcome == "fatal"
-        self.ooms.settle(oom, decode.OUTCOMES.get(event.outcome, "pending"))
+        unexplained = oom.case.kill == "unexplained"
+        self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"))
+        process.note_oom(oom)
         if oom.outcome == "fatal" and not was_fatal:
-            self._fresh_fatal = sorted([*self._fresh_fatal, oom], key=lambda each: each.at)
+            self._fresh_fatal = self.ooms.sort([*self._fresh_fatal, oom])
             self._fatal_heard_at = self.heard_at
+        if oom in self._fresh_fatal:
             self.alerts.announce(out_of_memory(self._fresh_fatal), at)
 
+    def _add_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> Oom:
+        track = process.track
+        self.ooms.clocks.note(Instant(track.node, track.seconds), self.heard_at)
+        # The rank and its agent read one wall clock, so however that is set, it tells the OOM's age.
+        instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
+        case = cases.case_of(event, rank, track, process.census)
+        oom = Oom(
+            event.oom.id, event.oom.at, instant, track, track.cards.get(event.rank_card.gpu_uuid), case, examine(case)
+        )
+        self.ooms.add(oom)
+        return oom
+
     def evaluate(self, report: NodeReport) -> None:
+        self.ooms.clocks.note(Instant(report.node, report.monotonic_seconds), self.heard_at)
         # Each node has a clock of its own. The job's is set by whichever has gone furthest since it joined.
         offset = self._clock_offsets.setdefault(report.agent_id, report.monotonic_seconds - self._seconds)
         self._seconds = max(self._seconds, report.monotonic_seconds - offset)
@@ -64,7 +81,10 @@ class Job:
             self.alerts.update(rules.conditions(context), self._seconds, report.at)
 
     def end_process(self, process_id: str, at: float) -> None:
+        process = self.roster.live[process_id]
         self.roster.end(process_id)
+        if process.number is not None and not process.track.unprobed:
+            self.ooms.rank_ended(process.track, process.exit_status)
         if not self.roster.live:
             self.ended_at = at
             self.alerts.resolve_conditions(at)

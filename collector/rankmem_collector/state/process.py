@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from rankmem_collector.analysis.census import Census
+from rankmem_collector.analysis.ooms import Oom
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
-from rankmem_collector.state import decode
+from rankmem_collector.state import cases, decode
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
 from rankmem_proto.v1.rank_pb2 import Identity
@@ -17,6 +19,9 @@ class Process:
         self.number: int | None = None  # None: it is no rank, though it has the probe
         self.exit_status: int | None = None
         self.heard_at = 0.0
+        self.census: Census | None = None  # from after its first steps
+        self._oom: Oom | None = None  # the latest that came with a census
+        self._devices: dict[str, int] = {}  # its own ordinal for each card
 
     @property
     def claimed_rank(self) -> int | None:
@@ -26,6 +31,31 @@ class Process:
     def is_idle(self) -> bool:
         track = self.track
         return not (track.unprobed or track.steps or any(card.latest.allocator for card in track.cards.values()))
+
+    @property
+    def latest_census(self) -> Census | None:
+        oom = self._telling_oom
+        return oom.case.census if oom else self.census
+
+    @property
+    def parts(self) -> dict[str, int] | None:
+        """What its tensors were at its OOM, or else what they are at its peak on its tightest card."""
+        if oom := self._telling_oom:
+            return oom.case.tensors
+        card = self.track.tightest
+        if self.census is None or card is None or card.latest.allocator is None:
+            return None
+        parts = self.census.parts.get(self._devices[card.gpu_uuid])
+        return parts.split(card.latest.allocator.peak_allocated_bytes) if parts else None
+
+    @property
+    def _telling_oom(self) -> Oom | None:
+        """One that was caught says less of the rank than its ordinary steps do."""
+        return self._oom if self._oom and (self._oom.outcome == "fatal" or self.census is None) else None
+
+    def note_oom(self, oom: Oom) -> None:
+        if oom.case.tensors is not None:
+            self._oom = oom
 
     def update(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> bool:
         """Returns whether anything changed that ranks are numbered by."""
@@ -37,6 +67,8 @@ class Process:
         track.seconds = report.monotonic_seconds
         if rank.HasField("host_bytes") or track.host is None:
             track.host = decode.host_sample(report, rank)
+        if rank.HasField("census"):
+            self.census = cases.census_of(rank.census)
         if rank.HasField("steps"):
             track.steps = rank.steps
         # A dead process holds no card, and its last figures are the ones to keep.
@@ -51,6 +83,7 @@ class Process:
             sample = decode.card_sample(report.monotonic_seconds, rank, rank_card, cards.get(uuid))
             track = tracks[uuid] = self.track.cards.get(uuid) or CardTrack(uuid, None, sample)
             track.stray = rank_card.stray
+            self._devices[uuid] = rank_card.allocator.device
             if rank_card.HasField("gpu_index"):
                 track.gpu_index = rank_card.gpu_index
             track.add(sample)

@@ -8,12 +8,21 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Kill(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    KILL_UNSPECIFIED: _ClassVar[Kill]
+    KILL_BY_OOM_KILLER: _ClassVar[Kill]
+    KILL_UNEXPLAINED: _ClassVar[Kill]
+
 class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
     OUTCOME_PENDING: _ClassVar[Outcome]
     OUTCOME_CAUGHT: _ClassVar[Outcome]
     OUTCOME_FATAL: _ClassVar[Outcome]
+KILL_UNSPECIFIED: Kill
+KILL_BY_OOM_KILLER: Kill
+KILL_UNEXPLAINED: Kill
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_PENDING: Outcome
 OUTCOME_CAUGHT: Outcome
@@ -57,7 +66,7 @@ class NodeReport(_message.Message):
     def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit")
+    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +78,7 @@ class RankReport(_message.Message):
     CGROUP_FIELD_NUMBER: _ClassVar[int]
     OOMS_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
+    CENSUS_FIELD_NUMBER: _ClassVar[int]
     identity: _rank_pb2.Identity
     uid: int
     user: str
@@ -80,7 +90,8 @@ class RankReport(_message.Message):
     cgroup: _machine_pb2.HostMemory
     ooms: _containers.RepeatedCompositeFieldContainer[OomEvent]
     exit: Exit
-    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ...) -> None: ...
+    census: _rank_pb2.Census
+    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ...) -> None: ...
 
 class RankCard(_message.Message):
     __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")
@@ -107,16 +118,18 @@ class RankCard(_message.Message):
     def __init__(self, gpu_uuid: _Optional[str] = ..., gpu_index: _Optional[int] = ..., allocator: _Optional[_Union[_rank_pb2.Allocator, _Mapping]] = ..., process_bytes: _Optional[int] = ..., non_torch_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., stray_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ..., sibling_bytes: _Optional[int] = ..., stray: bool = ...) -> None: ...
 
 class OomEvent(_message.Message):
-    __slots__ = ("oom", "outcome", "rank_card", "card")
+    __slots__ = ("oom", "outcome", "rank_card", "card", "kill")
     OOM_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     RANK_CARD_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
+    KILL_FIELD_NUMBER: _ClassVar[int]
     oom: _rank_pb2.Oom
     outcome: Outcome
     rank_card: RankCard
     card: _machine_pb2.Card
-    def __init__(self, oom: _Optional[_Union[_rank_pb2.Oom, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., rank_card: _Optional[_Union[RankCard, _Mapping]] = ..., card: _Optional[_Union[_machine_pb2.Card, _Mapping]] = ...) -> None: ...
+    kill: Kill
+    def __init__(self, oom: _Optional[_Union[_rank_pb2.Oom, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., rank_card: _Optional[_Union[RankCard, _Mapping]] = ..., card: _Optional[_Union[_machine_pb2.Card, _Mapping]] = ..., kill: _Optional[_Union[Kill, str]] = ...) -> None: ...
 
 class Exit(_message.Message):
     __slots__ = ("status",)

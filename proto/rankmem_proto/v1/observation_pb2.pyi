@@ -8,7 +8,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Observation(_message.Message):
-    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes")
+    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes", "oom_kills")
+    class OomKillsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     MONOTONIC_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     BEFORE_CARDS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +23,7 @@ class Observation(_message.Message):
     AFTER_CARDS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    OOM_KILLS_FIELD_NUMBER: _ClassVar[int]
     monotonic_seconds: float
     at: float
     before_cards: _containers.RepeatedCompositeFieldContainer[RankEvent]
@@ -23,7 +31,8 @@ class Observation(_message.Message):
     after_cards: _containers.RepeatedCompositeFieldContainer[RankEvent]
     host: _machine_pb2.HostMemory
     processes: _containers.RepeatedCompositeFieldContainer[HostProcess]
-    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ...) -> None: ...
+    oom_kills: _containers.ScalarMap[str, int]
+    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ..., oom_kills: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class RankEvent(_message.Message):
     __slots__ = ("process_id", "peer", "message", "departure")
@@ -54,7 +63,7 @@ class Departure(_message.Message):
     def __init__(self, exit_status: _Optional[int] = ...) -> None: ...
 
 class HostProcess(_message.Message):
-    __slots__ = ("pid", "started_at", "uid", "user", "command", "ancestors", "host_bytes", "cgroup", "identity")
+    __slots__ = ("pid", "started_at", "uid", "user", "command", "ancestors", "host_bytes", "cgroup", "identity", "kill_counters")
     PID_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +73,7 @@ class HostProcess(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     CGROUP_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    KILL_COUNTERS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     started_at: float
     uid: int
@@ -73,4 +83,5 @@ class HostProcess(_message.Message):
     host_bytes: int
     cgroup: _machine_pb2.HostMemory
     identity: _rank_pb2.Identity
-    def __init__(self, pid: _Optional[int] = ..., started_at: _Optional[float] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ..., ancestors: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ...) -> None: ...
+    kill_counters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pid: _Optional[int] = ..., started_at: _Optional[float] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ..., ancestors: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., kill_counters: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -6,18 +6,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RankMessage(_message.Message):
-    __slots__ = ("identity", "sample", "oom", "goodbye", "ack_id")
+    __slots__ = ("identity", "sample", "oom", "goodbye", "census", "ack_id")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     OOM_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    CENSUS_FIELD_NUMBER: _ClassVar[int]
     ACK_ID_FIELD_NUMBER: _ClassVar[int]
     identity: Identity
     sample: Sample
     oom: Oom
     goodbye: Goodbye
+    census: Census
     ack_id: int
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., oom: _Optional[_Union[Oom, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ack_id: _Optional[int] = ...) -> None: ...
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., oom: _Optional[_Union[Oom, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., ack_id: _Optional[int] = ...) -> None: ...
 
 class AgentMessage(_message.Message):
     __slots__ = ("poll", "ack_id", "refusal", "risk")
@@ -140,7 +142,7 @@ class Level(_message.Message):
     def __init__(self, allocated_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ...) -> None: ...
 
 class Oom(_message.Message):
-    __slots__ = ("id", "at", "steps", "escaped", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes")
+    __slots__ = ("id", "at", "steps", "escaped", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes", "source", "gpu_uuids", "phase", "line", "census", "largest_free_bytes", "snapshot")
     ID_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +155,13 @@ class Oom(_message.Message):
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     STRANDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUIDS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    CENSUS_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     id: str
     at: float
     steps: int
@@ -165,7 +174,108 @@ class Oom(_message.Message):
     allocated_bytes: int
     reserved_bytes: int
     stranded_bytes: int
-    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ...) -> None: ...
+    source: str
+    gpu_uuids: _containers.RepeatedScalarFieldContainer[str]
+    phase: str
+    line: CodeLine
+    census: Census
+    largest_free_bytes: int
+    snapshot: str
+    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., source: _Optional[str] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., line: _Optional[_Union[CodeLine, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., largest_free_bytes: _Optional[int] = ..., snapshot: _Optional[str] = ...) -> None: ...
+
+class CodeLine(_message.Message):
+    __slots__ = ("file", "number", "function")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    number: int
+    function: str
+    def __init__(self, file: _Optional[str] = ..., number: _Optional[int] = ..., function: _Optional[str] = ...) -> None: ...
+
+class Census(_message.Message):
+    __slots__ = ("steps", "parts", "parameters", "trainable_parameters", "waiting_weights_bytes", "settings")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_WEIGHTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    parts: _containers.RepeatedCompositeFieldContainer[Parts]
+    parameters: int
+    trainable_parameters: int
+    waiting_weights_bytes: int
+    settings: Settings
+    def __init__(self, steps: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Parts, _Mapping]]] = ..., parameters: _Optional[int] = ..., trainable_parameters: _Optional[int] = ..., waiting_weights_bytes: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ...) -> None: ...
+
+class Parts(_message.Message):
+    __slots__ = ("device", "weights_bytes", "gradients_bytes", "optimizer_bytes", "other_tensors_bytes", "trainable_bytes", "missing_state_bytes", "step_scratch_bytes", "piles")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_TENSORS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STEP_SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PILES_FIELD_NUMBER: _ClassVar[int]
+    device: int
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    other_tensors_bytes: int
+    trainable_bytes: int
+    missing_state_bytes: int
+    step_scratch_bytes: int
+    piles: _containers.RepeatedCompositeFieldContainer[Pile]
+    def __init__(self, device: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., gradients_bytes: _Optional[int] = ..., optimizer_bytes: _Optional[int] = ..., other_tensors_bytes: _Optional[int] = ..., trainable_bytes: _Optional[int] = ..., missing_state_bytes: _Optional[int] = ..., step_scratch_bytes: _Optional[int] = ..., piles: _Optional[_Iterable[_Union[Pile, _Mapping]]] = ...) -> None: ...
+
+class Pile(_message.Message):
+    __slots__ = ("count", "size_bytes", "shape", "dtype", "graph_nodes")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_NODES_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    size_bytes: int
+    shape: str
+    dtype: str
+    graph_nodes: int
+    def __init__(self, count: _Optional[int] = ..., size_bytes: _Optional[int] = ..., shape: _Optional[str] = ..., dtype: _Optional[str] = ..., graph_nodes: _Optional[int] = ...) -> None: ...
+
+class Settings(_message.Message):
+    __slots__ = ("zero_stage", "offload_optimizer", "offload_parameters", "micro_batch_size", "accumulation_steps", "fsdp", "ddp", "gradient_checkpointing", "quantized", "weights_dtype", "trainable_dtype", "optimizer", "sharded_optimizer", "allocator")
+    ZERO_STAGE_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATION_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FSDP_FIELD_NUMBER: _ClassVar[int]
+    DDP_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CHECKPOINTING_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    SHARDED_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATOR_FIELD_NUMBER: _ClassVar[int]
+    zero_stage: int
+    offload_optimizer: str
+    offload_parameters: str
+    micro_batch_size: int
+    accumulation_steps: int
+    fsdp: int
+    ddp: bool
+    gradient_checkpointing: bool
+    quantized: bool
+    weights_dtype: str
+    trainable_dtype: str
+    optimizer: str
+    sharded_optimizer: bool
+    allocator: str
+    def __init__(self, zero_stage: _Optional[int] = ..., offload_optimizer: _Optional[str] = ..., offload_parameters: _Optional[str] = ..., micro_batch_size: _Optional[int] = ..., accumulation_steps: _Optional[int] = ..., fsdp: _Optional[int] = ..., ddp: bool = ..., gradient_checkpointing: bool = ..., quantized: bool = ..., weights_dtype: _Optional[str] = ..., trainable_dtype: _Optional[str] = ..., optimizer: _Optional[str] = ..., sharded_optimizer: bool = ..., allocator: _Optional[str] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("exit_status",)

@@ -1,0 +1,31 @@
+"""Matches the kernel's counts of OOM kills, which name no process, with the processes that died."""
+
+from collections.abc import Mapping, Sequence
+
+NODE_COUNTER = "node"
+DYING_SECONDS = 10.0  # the count rises before the signal is sent, and a large process is slow to go
+UNCLAIMED_LIMIT = 1024
+
+
+class KillLedger:
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._unclaimed: dict[str, list[float]] = {}  # when each kill was seen
+
+    def update(self, counts: Mapping[str, int], now: float) -> None:
+        for name, number in counts.items():
+            fresh = min(number - self._counts.get(name, number), UNCLAIMED_LIMIT)
+            self._unclaimed[name] = self._unclaimed.get(name, []) + [now] * fresh
+        self._counts = dict(counts)
+        recent = {name: [at for at in times if now - at <= DYING_SECONDS] for name, times in self._unclaimed.items()}
+        self._unclaimed = {name: times for name, times in recent.items() if times}
+
+    def claim(self, counters: Sequence[str]) -> bool:
+        """Whether the OOM killer ended a process that these counters cover. Each kill explains one death."""
+        # The narrowest counter that still exists decides, so a kill elsewhere on the node is not taken for this one.
+        witness = next((name for name in counters if name in self._counts or self._unclaimed.get(name)), None)
+        if witness is None or not self._unclaimed.get(witness):
+            return False
+        for name in counters:
+            del self._unclaimed.get(name, [])[:1]
+        return True

@@ -1,0 +1,130 @@
+"""The report on a job's first fatal OOM: who, where, why, the card byte by byte, and what to change."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from rankmem_cli.views.plain import printable
+from rankmem_collector.analysis.wording import count, size
+
+Document = dict[str, Any]
+BAR_WIDTH = 40
+RANGES_LIMIT = 12
+_ACCOUNT = {
+    "weights_bytes": "weights",
+    "gradients_bytes": "gradients",
+    "optimizer_bytes": "optimizer state",
+    "activations_bytes": "activations, temporaries",
+    "other_tensors_bytes": "other tensors",
+    "tensors_bytes": "tensors",
+    "cached_bytes": "cached",
+    "non_torch_bytes": "non-torch",
+    "stray_bytes": "stray contexts",
+    "sibling_bytes": "the job's other ranks",
+    "other_bytes": "other processes",
+    "driver_bytes": "driver",
+    "unattributed_bytes": "no owner known",
+    "free_bytes": "free",
+}
+
+
+def post_mortem(job: Document) -> Iterator[RenderableType]:
+    firsts = [oom for oom in job["ooms"] if oom.get("first")]
+    if not firsts:
+        return
+    oom = next((oom for oom in firsts if oom["fatal"]), firsts[0])
+    yield Text()
+    yield _text(f"First to fail: {oom['headline']}.", "bold red")
+    yield from _indented(_circumstances(oom, len(firsts)))
+    yield _text(f"Why ({oom['cause']}): {oom['summary']}", "bold")
+    yield from _indented(oom["evidence"])
+    if oom["needed_bytes"]:
+        yield from _indented([f"It needed at least {size(oom['needed_bytes'])} more."])
+    yield from _indented(f"Not known: {unknown[0].lower()}{unknown[1:]}" for unknown in oom["unknowns"])
+    if oom["account"]:
+        yield _text(f"The card's {size(oom['card_bytes'])} at that moment:", "bold")
+        yield Padding.indent(_account(oom), 2)
+    if oom["settings"]:
+        yield _text("Settings in effect:", "bold")
+        yield from _indented([", ".join(_settings(oom["settings"]))])
+    yield _text("What to change:", "bold")
+    steps = Table.grid(padding=(0, 1))
+    steps.add_column(no_wrap=True)
+    steps.add_column(overflow="fold")
+    for number, advice in enumerate(oom["advice"], 1):
+        steps.add_row(f"{number}.", _text(advice))
+    yield Padding.indent(steps, 2)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _indented(lines: Iterable[str]) -> Iterator[RenderableType]:
+    return (Padding.indent(_text(line), 2) for line in lines)
+
+
+def _circumstances(oom: Document, attempts: int) -> Iterator[str]:
+    if line := oom["line"]:
+        yield f"At {line['file']}:{line['number']}, in {line['function']}."
+    if ranks := oom["ran_out_afterwards"]:
+        yield f"{_ranks(ranks)} ran out after it."
+    if ranks := oom["died_afterwards"]:
+        yield f"{_ranks(ranks)} only died afterwards."
+    if attempts > 1:
+        yield f"The job failed {count(attempts, 'time')} in all; --report has each."
+    if oom["snapshot"]:
+        yield f"An allocator snapshot is at {oom['snapshot']}, for pytorch.org/memory_viz."
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    """Such as "Ranks 0-3, 5"."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:RANGES_LIMIT]]
+    rest = sum(map(len, runs[RANGES_LIMIT:]))
+    return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {', '.join(shown)}" + (f" and {rest} more" if rest else "")
+
+
+def _account(oom: Document) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True)
+    for key, title in _ACCOUNT.items():
+        if size_bytes := oom["account"].get(key):
+            share = size_bytes / oom["card_bytes"]
+            remark = "█" * round(share * BAR_WIDTH)
+            if key == "cached_bytes" and oom["largest_free_bytes"] is not None:
+                remark = f"{remark} largest block {size(oom['largest_free_bytes'])}".strip()
+            table.add_row(title, size(size_bytes), f"{share:.0%}", _text(remark, "dim"))
+    return table
+
+
+def _settings(settings: Document) -> Iterator[str]:
+    if "zero_stage" in settings:
+        yield f"DeepSpeed ZeRO stage {settings['zero_stage']}"
+    elif "fsdp" in settings:
+        yield f"FSDP{settings['fsdp']}"
+    else:
+        yield ("DDP" if settings.get("ddp") else "no DDP, FSDP or DeepSpeed")
+        yield from ["sharded optimizer"] if settings.get("sharded_optimizer") else []
+    for what in ("optimizer", "parameters"):
+        if place := settings.get(f"offload_{what}"):
+            yield f"{what} not offloaded" if place == "none" else f"{what} offloaded to {place}"
+    if "micro_batch_size" in settings:
+        yield f"micro-batch {settings['micro_batch_size']} × {settings.get('accumulation_steps', 1)} accumulated"
+    if "gradient_checkpointing" in settings:
+        yield f"gradient checkpointing {'on' if settings['gradient_checkpointing'] else 'off'}"
+    if dtype := settings.get("weights_dtype"):
+        yield f"{dtype} weights"
+    if "trainable_share" in settings:
+        other_dtype = settings.get("trainable_dtype", dtype) != dtype
+        yield f"{settings['trainable_share'] * 100:.3g}% trainable" + (
+            f" in {settings['trainable_dtype']}" if other_dtype else ""
+        )
+    yield from filter(None, [settings.get("optimizer")])
+    yield f"allocator {settings['allocator']}" if settings.get("allocator") else "default allocator settings"

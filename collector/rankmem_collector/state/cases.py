@@ -1,0 +1,66 @@
+"""Turns an agent's word of an OOM, with what is known of its rank, into a case for the post-mortem."""
+
+from dataclasses import fields, replace
+from typing import get_args
+
+from rankmem_collector.analysis.case import Case, CodeLine, Kill
+from rankmem_collector.analysis.census import Census, Parts, Pile, Settings
+from rankmem_collector.analysis.figures import Phase
+from rankmem_collector.analysis.tracks import RankTrack
+from rankmem_collector.state.decode import known, oom_figures
+from rankmem_proto.v1 import collector_pb2, rank_pb2
+from rankmem_proto.v1.collector_pb2 import OomEvent, RankReport
+
+_KILLS: dict[int, Kill] = {
+    collector_pb2.KILL_BY_OOM_KILLER: "oom_killer",
+    collector_pb2.KILL_UNEXPLAINED: "unexplained",
+}
+_PHASES: dict[str, Phase] = {phase: phase for phase in get_args(Phase)}
+
+
+def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: Census | None) -> Case:
+    oom, card = event.oom, track.cards.get(event.rank_card.gpu_uuid)
+    is_on_host = bool(event.kill) or oom.source == "host"
+    case = Case(
+        figures=oom_figures(event, rank),
+        steps=oom.steps,
+        kill=_KILLS.get(event.kill),
+        phase=_PHASES.get(oom.phase),
+        line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else None,
+        device=event.rank_card.allocator.device if event.rank_card.HasField("allocator") else known(oom, "device"),
+        card_bytes=known(event.card, "total_bytes"),
+        largest_free_bytes=known(oom, "largest_free_bytes"),
+        early_census=early_census,
+        rise=track.host_rise if is_on_host else card.rise if card else None,
+        host=track.host,
+        replicas=_replicas(track, rank.identity.world_size),
+    )
+    return with_census(case, oom)
+
+
+def with_census(case: Case, oom: rank_pb2.Oom) -> Case:
+    return (
+        replace(case, census=census_of(oom.census), snapshot=oom.snapshot or None) if oom.HasField("census") else case
+    )
+
+
+def census_of(census: rank_pb2.Census) -> Census:
+    return Census(
+        steps=census.steps,
+        parts={parts.device: _parts(parts) for parts in census.parts},
+        parameters=census.parameters,
+        trainable_parameters=census.trainable_parameters,
+        waiting_weights_bytes=census.waiting_weights_bytes,
+        settings=Settings(**{each.name: known(census.settings, each.name) for each in fields(Settings)}),
+    )
+
+
+def _parts(parts: rank_pb2.Parts) -> Parts:
+    sizes = {each.name: getattr(parts, each.name) for each in fields(Parts) if each.name.endswith("_bytes")}
+    piles = (Pile(pile.count, pile.size_bytes, pile.shape, pile.dtype, pile.graph_nodes) for pile in parts.piles)
+    return Parts(**sizes, piles=tuple(piles))
+
+
+def _replicas(track: RankTrack, world_size: int) -> int:
+    sizes = {axis: max(1, size) for axis, (_, size) in track.coordinates.items()}
+    return sizes.get("dp") or max(1, world_size // (sizes.get("pp", 1) * sizes.get("tp", 1)))

@@ -1,0 +1,87 @@
+"""Finds the job's objects by class. Only for the job's own threads, and nothing found may be kept."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+from typing import Any, Iterator
+
+# A search takes time and memory in proportion to the heap. torch with transformers has 2 to 4 million blocks.
+LARGEST_HEAP_BLOCKS = 20_000_000
+_CONTAINER_DEPTH = 3
+
+# Classes are looked up, never imported, so one that the job has not loaded is not sought.
+_KINDS = {
+    "tensor": ["torch.Tensor"],
+    "module": ["torch.nn.Module"],
+    "optimizer": ["torch.optim.Optimizer"],
+    "ddp": ["torch.nn.parallel.DistributedDataParallel"],
+    "fsdp1": ["torch.distributed.fsdp.FullyShardedDataParallel"],
+    "fsdp2_parameter": [
+        "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam",
+        "torch.distributed._composable.fsdp._fsdp_param.FSDPParam",
+    ],
+    "deepspeed_engine": ["deepspeed.runtime.engine.DeepSpeedEngine"],
+    "deepspeed_optimizer": ["deepspeed.runtime.base_optimizer.DeepSpeedOptimizer", "deepspeed.runtime.ZeROOptimizer"],
+}
+
+
+def search() -> dict[str, list[Any]] | None:
+    """The live objects of each kind, or None if the heap is too large to search."""
+    if sys.getallocatedblocks() > LARGEST_HEAP_BLOCKS:
+        return None
+    kinds_of: dict[int, set[str]] = {}
+    for kind, names in _KINDS.items():
+        for each in _with_subclasses([root for root in map(loaded, names) if isinstance(root, type)]):
+            kinds_of.setdefault(id(each), set()).add(kind)
+    # One pass that stays in C, and so keeps the GIL: a thread that is building a tuple raises SystemError if it runs
+    # while the list of all objects exists. isinstance would also wake lazy modules and proxies.
+    objects, copies = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    wanted = list(itertools.compress(objects, map(kinds_of.__contains__, map(id, map(type, copies)))))
+    found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
+    for one in wanted:
+        for kind in kinds_of.get(id(type(one)), ()):
+            found[kind].append(one)
+    return found
+
+
+def loaded(name: str) -> Any:
+    """What `module.attribute` names, or None if the job has not imported it."""
+    module, _, attribute = name.rpartition(".")
+    return attributes(sys.modules.get(module)).get(attribute)
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """Read with none of the owner's own code: frameworks put warnings, and even collectives, behind attributes."""
+    try:
+        found: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def tensors_in(value: Any, tensor_class: type, depth: int = _CONTAINER_DEPTH) -> Iterator[Any]:
+    """The tensors that `value` is, or holds in lists, dicts and dataclasses."""
+    kind = type(value)
+    if issubclass(kind, tensor_class):
+        yield value
+    elif depth:
+        if issubclass(kind, dict):
+            members = list(dict.values(value))
+        elif issubclass(kind, (list, tuple)):
+            members = list(value)
+        else:
+            members = list(attributes(value).values()) if hasattr(kind, "__dataclass_fields__") else []
+        for member in members:
+            yield from tensors_in(member, tensor_class, depth - 1)
+
+
+def _with_subclasses(roots: list[type]) -> list[type]:
+    classes, seen = list(roots), set(map(id, roots))
+    for each in classes:
+        children: list[type] = type.__subclasses__(each)
+        fresh = [child for child in children if id(child) not in seen]
+        seen.update(map(id, fresh))
+        classes += fresh
+    return classes

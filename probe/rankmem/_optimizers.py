@@ -1,0 +1,80 @@
+"""What optimizers hold on each card, and what they have yet to allocate."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Iterator
+
+from rankmem._heap import attributes
+from rankmem._ledger import Ledger, bytes_of
+
+# Tensors of a parameter's size in the state of each kind. They appear in the first step.
+_STATE_COPIES = {
+    **dict.fromkeys(("Adam", "AdamW", "FusedAdam", "NAdam", "RAdam", "Adamax", "Adadelta", "FusedLamb"), 2),
+    **dict.fromkeys(("Adagrad", "RMSprop", "Lion", "Muon"), 1),
+    "SGD": 0,
+}
+_EXTRA_COPY_OPTIONS = {"amsgrad": ("Adam", "AdamW"), "momentum": ("SGD", "RMSprop"), "centered": ("RMSprop",)}
+
+
+def innermost(optimizers: list[Any]) -> list[Any]:
+    """Leaves out wrappers, such as accelerate's and ZeroRedundancyOptimizer, whose state is another's."""
+    known = set(map(id, optimizers))
+    return [
+        optimizer
+        for optimizer in optimizers
+        if "param_groups" in attributes(optimizer) and known.isdisjoint(map(id, attributes(optimizer).values()))
+    ]
+
+
+def optimized(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each tensor that it updates, with the settings of its group."""
+    for group in attributes(optimizer)["param_groups"]:
+        for tensor in group["params"]:
+            yield tensor, group
+
+
+def claim_deepspeed(ledger: Ledger, wrapper: Any) -> list[Any]:
+    """Claims its flat buffers, which go by many names over its stages and versions. Returns the master weights."""
+    held = list(attributes(wrapper).items())
+    masters = [
+        tensor for name, value in held if "fp32" in name and "grad" not in name for tensor in ledger.plain(value)
+    ]
+    ledger.claim("weights", [value for name, value in held if "16_" in name and "flat" in name])
+    ledger.claim("optimizer", masters)
+    for name, value in held:
+        if "grad" in name or "ipg" in name:
+            ledger.claim("gradients", value)
+    return [master for master in masters if master.requires_grad]
+
+
+def count_needs(ledger: Ledger, optimizer: Any, masters: list[Any]) -> None:
+    """Adds to the ledger the state that is still missing, and the temporaries of a step."""
+    state, groups = attributes(optimizer).get("state", {}), attributes(optimizer)["param_groups"]
+    updated = {id(tensor): (tensor, group) for tensor, group in optimized(optimizer) if tensor.requires_grad}
+    if any(id(master) in updated for master in masters):  # DeepSpeed shows it one group at a time
+        updated = {id(master): (master, groups[0]) for master in masters}
+    scratch: Counter[tuple[int, int]] = Counter()  # for each card and group; the groups take turns
+    for tensor, group in updated.values():
+        present_bytes = sum(map(bytes_of, ledger.plain(state.get(tensor))))
+        for shard in ledger.plain(tensor):
+            if shard.is_cuda:
+                card = ledger.bytes_on[shard.get_device()]
+                card["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
+                if _steps_all_at_once(optimizer, group) and not masters:
+                    scratch[shard.get_device(), id(group)] += bytes_of(shard)
+                    card["step_scratch"] = max(card["step_scratch"], scratch[shard.get_device(), id(group)])
+
+
+def _state_copies(optimizer: Any, group: dict[str, Any]) -> int:
+    kind = type(optimizer)
+    if kind.__name__ not in _STATE_COPIES or kind.__module__.startswith(("bitsandbytes", "torchao")):
+        return 0
+    extras = sum(kind.__name__ in kinds and bool(group.get(option)) for option, kinds in _EXTRA_COPY_OPTIONS.items())
+    return _STATE_COPIES[kind.__name__] + extras
+
+
+def _steps_all_at_once(optimizer: Any, group: dict[str, Any]) -> bool:
+    """torch's default for Adam on a card takes the square root of all its second moments in one go."""
+    is_adam = type(optimizer).__module__ in ("torch.optim.adam", "torch.optim.adamw")
+    return is_adam and not group.get("fused") and group.get("foreach") is not False
