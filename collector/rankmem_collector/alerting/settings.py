@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from rankmem_collector.analysis.thresholds import Thresholds
 
 # Those that rankmem, Prometheus or Alertmanager set themselves.
-RESERVED_LABELS = frozenset(
-    ["account", "alert", "alertname", "cause", "gpu_uuid", "instance", "job", "job_id", "namespace", "node", "pp_stage", "program", "rank", "severity", "user"]
-)
+RESERVED_LABELS = {
+    *("alert", "alertname", "cause", "severity", "job", "instance"),
+    *("job_id", "rank", "node", "gpu_uuid", "pp_stage", "user", "account", "namespace", "program"),
+}
 
 
 @dataclass(frozen=True)

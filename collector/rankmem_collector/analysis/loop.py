@@ -6,7 +6,7 @@ from rankmem_collector.analysis.series import Series
 from rankmem_collector.analysis.staircase import Moment, Staircase
 
 LOOP_FREES_PER_KEPT = 2.2
-LEAST_RECORDS = 6
+LEAST_RECORDS = 7
 DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30
 
 

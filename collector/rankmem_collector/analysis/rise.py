@@ -2,9 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from rankmem_collector.analysis.staircase import Moment, Stair, Staircase
 
@@ -14,6 +14,7 @@ WARM_UP_STEEPNESS = 2.5  # a start this much steeper than what follows is warm-u
 SPEED_UP_PARTS, SPEED_UP_STAIRS = 6, 12  # so many parts do not each outdo the last by chance
 SPEED_UP_PER_PART = (1.08, 4.0)  # less is noise; more is a steady rise that began late
 SPEED_UP_IN_ALL = 2.0
+SPEED_UP_JERK = 1.12  # powers and exponentials never speed up more sharply than they just did; luck does
 
 
 @dataclass(frozen=True)
@@ -45,29 +46,38 @@ class Rise:
 
 def find_rise(staircase: Staircase, cause: str, least_bytes: float) -> Rise | None:
     """The longest recent stretch that rose throughout, with no warm-up at its start."""
-    stairs, now = staircase.stairs, staircase.now
-    if len(stairs) <= LEAST_STAIRS or staircase.height_bytes < least_bytes:
+    if len(staircase.stairs) <= LEAST_STAIRS or staircase.height_bytes < least_bytes:
         return None
-    # Steps are the steadier clock: a pause for a checkpoint does not bend a leak that is measured in them.
-    places = [_place(stair.since) for stair in stairs]
-    levels = [stair.level_bytes for stair in stairs]
-    for first in range(1, len(stairs) - LEAST_STAIRS + 1):
-        grown_bytes = levels[-1] - levels[first - 1]
-        if grown_bytes < least_bytes or places[-1] <= places[first]:
-            return None
-        pace = (levels[-1] - levels[first]) / (places[-1] - places[first])
-        first_bytes = levels[first] - levels[first - 1]
-        if first_bytes > WARM_UP_STEEPNESS * pace * (places[first + 1] - places[first]):
-            continue
-        start = max(places[first - 1], places[first] - first_bytes / pace)
-        curve = _Curve([start, *places[first:]], levels[first - 1 :], _place(now))
-        speed_up = curve.speed_up()
-        if speed_up or curve.is_sustained():
-            return _rise(cause, staircase, first, curve, speed_up)
+    stretches = _stretches(staircase, least_bytes)
+    for first, curve in stretches:
+        if curve.is_sustained() or curve.speed_up():
+            # The last of a warm-up can hide a speed-up, so slightly later starts get a look too.
+            for later_first, later in ((first, curve), *islice(stretches, 2)):
+                if speed_up := later.speed_up():
+                    return _rise(cause, staircase, later_first, later, speed_up)
+            return _rise(cause, staircase, first, curve, None)
     return None
 
 
+def _stretches(staircase: Staircase, least_bytes: float) -> "Iterator[tuple[int, _Curve]]":
+    """From each stair that could begin a rise up to now, the longest first."""
+    places = [_place(stair.since) for stair in staircase.stairs]
+    levels = [stair.level_bytes for stair in staircase.stairs]
+    for first in range(1, len(levels) - LEAST_STAIRS + 1):
+        if levels[-1] - levels[first - 1] < least_bytes or places[-1] <= places[first]:
+            return
+        pace = (levels[-1] - levels[first]) / (places[-1] - places[first])
+        first_bytes = levels[first] - levels[first - 1]
+        gap = places[first + 1] - places[first]
+        if first_bytes <= WARM_UP_STEEPNESS * pace * gap:
+            # After a flat stretch, the first stair took about as long to build as the second.
+            lead_in = max(first_bytes / pace, gap * min(1, first_bytes / (levels[first + 1] - levels[first])))
+            start = max(places[first - 1], places[first] - lead_in)
+            yield first, _Curve([start, *places[first:]], levels[first - 1 :], _place(staircase.now))
+
+
 def _place(moment: Moment) -> float:
+    """Steps are the steadier clock: a pause for a checkpoint does not bend a leak that is measured in them."""
     return moment.seconds if moment.steps is None else moment.steps
 
 
@@ -90,8 +100,11 @@ class _Curve:
         if len(self.levels) <= SPEED_UP_STAIRS or self._tallest_share() > 0.25:
             return None
         parts, (least, most) = self.parts(SPEED_UP_PARTS), SPEED_UP_PER_PART
-        steadily = all(0 < least * earlier <= later <= most * earlier for earlier, later in pairwise(parts))
-        return parts[-1] / parts[-2] if steadily and parts[-1] >= SPEED_UP_IN_ALL * parts[0] else None
+        if not all(0 < least * earlier <= later <= most * earlier for earlier, later in pairwise(parts)):
+            return None
+        ratios = [later / earlier for earlier, later in pairwise(parts)]
+        smooth = all(later <= SPEED_UP_JERK * earlier for earlier, later in pairwise(ratios))
+        return ratios[-1] if smooth and parts[-1] >= SPEED_UP_IN_ALL * parts[0] else None
 
     def _tallest_share(self) -> float:
         return max(later - earlier for earlier, later in pairwise(self.levels)) / (self.levels[-1] - self.levels[0])

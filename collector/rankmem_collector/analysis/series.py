@@ -3,7 +3,7 @@
 from rankmem_collector.analysis.rise import Rise, find_rise
 from rankmem_collector.analysis.staircase import Moment, Staircase
 
-NOISE_SHARE = 0.0025  # of the card or the host's limit; a smaller rise is not looked at
+NOISE_SHARE = 0.001  # of the card or the host's limit; a smaller rise is not looked at
 
 
 class Series:

@@ -9,6 +9,9 @@ class Thresholds:
     trend_samples: int = 8
     trend_seconds: float = 7.0
     trend_steps: int = 20
+    # Noise makes short runs upwards, so it must also have taken this share of the room, or risen this many times.
+    trend_used_share: float = 0.05
+    trend_rises: int = 20
     # A trend that would take longer than this to matter is not reported.
     horizon_seconds: float = 30 * 86400.0
 
