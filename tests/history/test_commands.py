@@ -204,6 +204,7 @@ def test_a_job_shows_whichever_key_it_lacks_or_gains_and_its_text_stays_text(ran
         said = rankmem("report", key)
         assert said.status == 0, key
         assert r"Job [red]x\x1b[2J" in said.out, key
+        assert key in ("ooms", "advice") or whole["ooms"][0]["advice"][0][:30] in said.out, key
     for said in (rankmem("jobs", "--limit", "0"), rankmem("compare", "ranks", "started_at")):
         assert r"[red]x\x1b[2J" in said.out
         assert "\x1b" not in said.out

@@ -12,7 +12,7 @@ from rankmem_cli.views.summary import print_summaries, summary
 from rankmem_cli.views.tables import show, size_or_none, table, text
 from rankmem_collector.history.records import Document
 
-_LISTS = {"ranks", "alerts", "ooms", "cards", "evidence", "advice"}
+_LISTS = {"ranks", "alerts", "ooms", "cards", "evidence", "unknowns", "advice"}
 
 
 class _Lenient(dict[str, Any]):
@@ -27,6 +27,8 @@ def print_stored_job(job: Document) -> None:
         job["ended_at"] = job["as_of"]  # or the summary would call it still running
     if _can_be_summed_up(job):
         print_summaries([job], stderr=False)
+        if not any(oom["first"] for oom in job["ooms"]):  # the summary tells only of an OOM that is marked so
+            show(_bare_oom(job))
     else:
         show(_bare_facts(job))
     if is_unfinished:
@@ -48,7 +50,11 @@ def _bare_facts(job: Document) -> Iterator[RenderableType]:
     yield table(["rank", "peak", "headroom"], rows, words=0)
     for alert in job["alerts"]:
         yield text("  ".join(str(alert[key]) for key in ("severity", "name", "summary") if alert[key]))
-    for oom in filter(lambda oom: oom["fatal"], job["ooms"]):
+    yield from _bare_oom(job)
+    yield text("Another release of rankmem stored this job; --json has all of it.")
+
+
+def _bare_oom(job: Document) -> Iterator[RenderableType]:
+    if oom := next((oom for oom in job["ooms"] if oom["fatal"]), None):
         yield text(f"Rank {oom['rank']} ran out ({oom['cause']}). {oom['summary'] or ''}", "bold")
         yield from (text(f"- {advice}") for advice in oom["advice"])
-    yield text("Another release of rankmem stored this job; --json has all of it.")
