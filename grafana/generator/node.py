@@ -1,0 +1,94 @@
+"""Node: each card, and who holds it."""
+
+from grafana.generator.page import UIDS, Panel, chosen, page, picker
+from grafana.generator.panels import BYTES, COUNT, SECONDS, Column, bars, figure, graph, listing
+
+NODE = chosen("node")
+AGE = "rankmem_node_sample_age_seconds"
+CARDS = f"max by (gpu_uuid, gpu_index, model) (rankmem_gpu_info{{{NODE}}})"
+
+
+def build() -> str:
+    rows = {"Now": _now(), "Cards": _cards()}
+    return page("Node", UIDS["node"], rows, variable=picker("node", "Node", AGE), alerts=NODE)
+
+
+def _by_card(metric: str, matcher: str = "") -> str:
+    folded = f"max by (gpu_uuid) (rankmem_gpu_{metric}{{{NODE}{matcher}}})"
+    return f"{folded} * on (gpu_uuid) group_left (gpu_index, model) {CARDS}"
+
+
+def _held_by(holder: str) -> str:
+    return _by_card("held_bytes", f', holder="{holder}"')
+
+
+def _now() -> list[Panel]:
+    return [
+        figure(
+            "Last report",
+            "How long ago the agent was heard. After 15 s the other panels go blank, rather than look idle.",
+            f"min({AGE}{{{NODE}}})",
+            SECONDS,
+            empty="never",
+        ),
+        figure("Cards", "Cards that NVML can read. Fewer than the node has means a fault.", f"count({CARDS})", COUNT),
+        figure(
+            "Probes",
+            "Processes that report their allocator. The others are seen through NVML alone.",
+            f"max(rankmem_node_probes{{{NODE}}})",
+            COUNT,
+        ),
+        figure(
+            "Host memory left",
+            "RAM that could still be taken. A job's cgroup may allow it less.",
+            f"min(rankmem_node_host_available_bytes{{{NODE}}})",
+            BYTES,
+            empty="unknown",
+        ),
+    ]
+
+
+def _cards() -> list[Panel]:
+    def by_rank(fold: str, name: str) -> str:
+        folded = f"{fold} by (job_id, rank, gpu_uuid) (rankmem_rank_{name}_bytes{{{NODE}}})"
+        return f"{folded} * on (gpu_uuid) group_left (gpu_index) {CARDS}"
+
+    owned = f"{by_rank('max', 'process')} * on (job_id) group_left (user) job_id:rankmem_job_info:one"
+    return [
+        bars(
+            "What fills each card",
+            "Memory by kind of holder. A stray context belongs to a rank that computes on another card.",
+            "gpu_index",
+            {
+                "ranks": _held_by("rank"),
+                "stray contexts": _held_by("stray"),
+                "other processes": _held_by("other"),
+                "driver": _by_card("driver_bytes"),
+                "free": _by_card("free_bytes"),
+            },
+            empty="No figures from NVML",
+        ),
+        listing(
+            "Who holds each card",
+            "The ranks on each card, largest first. Headroom is known only for those with a probe.",
+            ["gpu_index", "job_id", "user", "rank"],
+            [Column("held", owned, BYTES), Column("headroom", by_rank("min", "headroom"), BYTES)],
+            descending=True,
+        ),
+        graph(
+            "Memory in use",
+            "Each card as nvidia-smi shows it. Full need not mean at risk, since torch keeps a cache: see headroom.",
+            {"GPU {{gpu_index}}": _by_card("used_bytes")},
+            BYTES,
+        ),
+        listing(
+            "Card by card",
+            "The node's cards, with the least free memory first.",
+            ["gpu_index", "model", "gpu_uuid"],
+            [
+                Column("free", _by_card("free_bytes"), BYTES),
+                Column("total", _by_card("total_bytes"), BYTES),
+                Column("processes", _by_card("processes")),
+            ],
+        ),
+    ]

@@ -1,0 +1,23 @@
+"""Pieces of PromQL that more than one dashboard uses."""
+
+LINES = 10  # on one graph, however large the job or the fleet
+ROWS = 50
+
+ALERTS = "job_id_alert:rankmem_alert:loudest"
+
+
+def highest(series: str, by: str) -> str:
+    """The few lines that go highest. They are chosen once for the whole range, as topk alone would not."""
+    return f"max by ({by}) ({series}) and {_extreme('topk', 'max', series, by, LINES)}"
+
+
+def lowest(series: str, by: str) -> str:
+    return f"min by ({by}) ({series}) and {least(series, by, LINES)}"
+
+
+def least(series: str, by: str, number: int) -> str:
+    return _extreme("bottomk", "min", series, by, number)
+
+
+def _extreme(choose: str, fold: str, series: str, by: str, number: int) -> str:
+    return f"{choose}({number}, {fold} by ({by}) ({fold}_over_time({series}[$__range] @ end())))"

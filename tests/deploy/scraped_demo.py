@@ -1,0 +1,75 @@
+"""`rankmem demo --serve`, scraped by a real Prometheus: from one collector, and from two replicas."""
+
+import gzip
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+import rankmem_cli
+from deploy.boards import View
+from support.host import RANKMEM, TESTS
+from support.prometheus import Prometheus
+
+# A round takes a minute, so the tests that use it share one worker.
+ONE_ROUND = pytest.mark.xdist_group("demo-in-prometheus")
+SHIPPED, SCENARIOS = Path(rankmem_cli.__file__).with_name("recordings"), TESTS / "scenarios/recordings"
+# As a pattern this would match every job, and in quotes of either kind it would end them.
+ODD_ID = """.*|a"b'c\\d{e}[$f]"""
+PLAYED = {
+    "pipeline": SHIPPED,
+    "leak": SHIPPED,
+    "healthy_full": SHIPPED,
+    "stray_context": SCENARIOS,
+    "neighbour": SCENARIOS,
+    "healthy_fraction_cap": SCENARIOS,
+}
+NODES = {job: f"node-{number}" for number, job in enumerate([*PLAYED, ODD_ID], 1)}
+# When to look at each job: while this holds.
+MOMENTS = {
+    "pipeline": 'rankmem_alert{job_id="pipeline", alert="StageImbalance"}',
+    "leak": 'rankmem_rank_oom_eta_seconds{job_id="leak"}',
+    "healthy_full": 'rankmem_rank_steps_total{job_id="healthy_full"} > 50',
+    "stray_context": 'rankmem_alert{job_id="stray_context", alert="StrayContext"}',
+    "neighbour": 'rankmem_alert{job_id="neighbour", alert="ForeignProcess"}',
+    "healthy_fraction_cap": 'rankmem_rank_cap_bytes{job_id="healthy_fraction_cap"}',
+    "after the leak": 'rankmem_alert{job_id="leak", alert="OutOfMemory"}',
+}
+MOMENTS[ODD_ID] = MOMENTS["pipeline"]
+
+
+def scrape_a_round(machine):
+    """A Prometheus for each number of replicas, once each has seen a whole round."""
+    renamed = machine.folder / "odd.jsonl.gz"
+    text = gzip.decompress((SHIPPED / "pipeline.jsonl.gz").read_bytes()).decode()
+    renamed.write_bytes(gzip.compress(text.replace('"job_id":"pipeline"', f'"job_id":{json.dumps(ODD_ID)}').encode()))
+    recordings = [*(folder / f"{job}.jsonl.gz" for job, folder in PLAYED.items()), renamed]
+    ports = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
+    demos = [machine.start(RANKMEM, "demo", "--serve", *ports, *recordings) for _ in range(2)]
+    urls = [demo.says(r"(http://\S+)/metrics")[1] for demo in demos]
+    servers = {replicas: Prometheus(machine, *urls[:replicas]) for replicas in (1, 2)}
+    for replicas, server in servers.items():
+        server.shows(f"count(count_over_time({MOMENTS['after the leak']}[1m]) > 4) == {replicas}")
+    for demo in demos:
+        demo.terminate()
+    return {replicas: Scraped(server, replicas) for replicas, server in servers.items()}
+
+
+class Scraped:
+    def __init__(self, prometheus, replicas):
+        self.prometheus, self.replicas = prometheus, replicas
+        ((_, ((now, _),)),) = prometheus.query("vector(1)")
+        self.start, self.end = int(now) - 300, int(now)
+
+    def moment(self, name):
+        """The middle of the longest stretch in which every replica showed it."""
+        everywhere = f"count(count by (instance) ({MOMENTS[name]})) == {self.replicas}"
+        (series,) = self.prometheus.query_range(everywhere, self.start, self.end)
+        stretches = itertools.groupby(enumerate(at for at, _ in series.points), key=lambda pair: pair[1] - pair[0])
+        longest = max(([at for _, at in stretch] for _, stretch in stretches), key=len)
+        return longest[len(longest) // 2]
+
+    def view(self, board, job, moment=None):
+        end = self.moment(moment or job)
+        return View(self.prometheus, board, self.start, end, job_id=job, node=NODES[job])
