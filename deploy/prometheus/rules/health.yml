@@ -52,3 +52,11 @@ groups:
         annotations:
           summary: Collector {{ $labels.instance }} cannot push to an Alertmanager, so jobs' alerts may page no one.
           runbook: docs/deployment.md#rankmempushesfailing
+
+      - alert: RankmemHistoryUnwritable
+        expr: rankmem_history_writable == 0
+        for: 15m # alerts do not depend on it
+        labels: {severity: warning}
+        annotations:
+          summary: Collector {{ $labels.instance }} cannot store finished jobs.
+          runbook: docs/deployment.md#rankmemhistoryunwritable

@@ -86,3 +86,17 @@ tests:
             exp_annotations:
               summary: Collector a cannot push to an Alertmanager, so jobs' alerts may page no one.
               runbook: docs/deployment.md#rankmempushesfailing
+
+  - name: history that stays unwritable fires, and a disk that was full for a while does not
+    interval: 1m
+    input_series:
+      - {series: 'rankmem_history_writable{instance="a"}', values: 0x16}
+      - {series: 'rankmem_history_writable{instance="b"}', values: 1x9 0x6}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: RankmemHistoryUnwritable
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Collector a cannot store finished jobs.
+              runbook: docs/deployment.md#rankmemhistoryunwritable
