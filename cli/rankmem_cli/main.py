@@ -2,14 +2,19 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 
 import click
 
+from rankmem_cli import commands
 from rankmem_cli.views.plain import printable
 from rankmem_proto.address import SetupError
 
-COMMANDS = ("run", "demo", "explain", "jobs", "report", "compare", "agent", "collector", "probe-dir")
+# Each module in commands/ is a command. Help lists these first, and then the rest.
+_FIRST = ("run", "demo", "explain", "top", "jobs", "report", "compare")
+_FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)}
+COMMANDS = (*(name for name in _FIRST if name in _FOUND), *sorted(_FOUND - set(_FIRST)))
 
 
 class _Commands(click.Group):

@@ -13,7 +13,6 @@ from rankmem_agent.service import linked_agent
 from rankmem_collector.documents import Document
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
-from rankmem_proto.address import ANY_LOCAL_PORT
 from rankmem_proto.v1.observation_pb2 import Observation
 from rankmem_proto.v1.query_pb2 import JobsRequest
 
@@ -31,9 +30,9 @@ def load(path: Path) -> list[Observation]:
     return observations
 
 
-async def play_once(recordings: Sequence[Sequence[Observation]]) -> list[Document]:
+async def play_once(recordings: Sequence[Sequence[Observation]], settings: CollectorSettings) -> list[Document]:
     """Returns the jobs that were run, and not their neighbours."""
-    async with running_collector(CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT)) as collector:
+    async with running_collector(settings) as collector:
         for number, observations in enumerate(recordings, 1):
             await _play(observations, f"node-{number}", collector.target, real_time=False)
         run_ids = dict.fromkeys(run_id for job in collector.fleet.jobs() for run_id in job.run_ids if run_id)

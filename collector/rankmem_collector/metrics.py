@@ -65,7 +65,7 @@ class _Families:
             yield family
 
 
-def fleet_metrics(fleet: Fleet, configured_labels: Mapping[str, str] | None = None) -> list[Metric]:
+def fleet_metrics(fleet: Fleet) -> list[Metric]:
     families = _Families()
     for name, node in fleet.nodes.items():
         age = fleet.clock() - node.heard_at
@@ -74,7 +74,7 @@ def fleet_metrics(fleet: Fleet, configured_labels: Mapping[str, str] | None = No
             _node(families, name, node)
     jobs = list(fleet.jobs())
     for job in jobs:
-        _job(families, job, fleet, configured_labels or {})
+        _job(families, job, fleet)
     families.add("collector_jobs", "Live jobs.", {}, sum(job.ended_at is None for job in jobs))
     families.add("collector_nodes", "Nodes that have reported.", {}, len(fleet.nodes))
     return list(families)
@@ -101,7 +101,7 @@ def _node(out: _Families, name: str, node: Node) -> None:
                 out.add("gpu_held_bytes", "Memory held by each kind of process.", {**labels, "holder": role_name}, held)
 
 
-def _job(out: _Families, job: Job, fleet: Fleet, configured_labels: Mapping[str, str]) -> None:
+def _job(out: _Families, job: Job, fleet: Fleet) -> None:
     labels = {"job_id": job.job_id}
     for alert in standing_alerts(job, fleet):
         condition = alert.condition
@@ -110,7 +110,7 @@ def _job(out: _Families, job: Job, fleet: Fleet, configured_labels: Mapping[str,
         out.add("alert", "1 while the alert fires.", {**labels, **kind, **place}, 1)
     if job.ended_at is not None and not job.alerts.firing:
         return
-    owner = {**owner_labels(job, configured_labels), "program": job.program}
+    owner = {**owner_labels(job, fleet.labels), "program": job.program}
     out.add("job_info", "A job's owner and program.", owner, 1)
     for outcome, number in job.ooms.counts.items():
         out.add("job_ooms_total", "OOMs, by what came of them.", {**labels, "outcome": outcome}, number)

@@ -43,6 +43,7 @@ class RunningCollector:
 @contextlib.asynccontextmanager
 async def running_collector(settings: CollectorSettings) -> AsyncIterator[RunningCollector]:
     fleet, health = Fleet(settings.alerts.thresholds), Health()
+    fleet.labels = settings.alerts.labels
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=settings.insecure))
         http_url = f"http://{_reachable(*http_socket.getsockname()[:2])}"

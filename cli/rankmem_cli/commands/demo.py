@@ -6,7 +6,9 @@ from pathlib import Path
 import click
 
 from rankmem_cli import daemon, options, report_file
-from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
+from rankmem_cli.alert_options import alert_flags
+from rankmem_collector.alerting.settings import AlertSettings
+from rankmem_proto.address import ANY_LOCAL_PORT, DEFAULT_GRPC, DEFAULT_HTTP, Address
 
 SHIPPED = Path(__file__).resolve().parents[1] / "recordings"
 NOTICE = (
@@ -21,9 +23,16 @@ NOTICE = (
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC, with --serve.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="For /metrics, with --serve.")
 @options.insecure
+@alert_flags
 @click.argument("recordings", metavar="[RECORDING]...", nargs=-1, type=options.PATH)
 def demo(
-    report: Path | None, serve: bool, listen: Address, http: Address, insecure: bool, recordings: tuple[Path, ...]
+    report: Path | None,
+    serve: bool,
+    listen: Address,
+    http: Address,
+    insecure: bool,
+    alerts: AlertSettings,
+    recordings: tuple[Path, ...],
 ) -> None:
     """Play recorded jobs and sum them up. Needs no GPU or torch.
 
@@ -42,9 +51,9 @@ def demo(
     if not recordings:
         click.echo(NOTICE)
     if serve:
-        daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, insecure)))
+        daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, insecure, alerts)))
         return
-    jobs = asyncio.run(playback.play_once(loaded))
+    jobs = asyncio.run(playback.play_once(loaded, CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT, alerts=alerts)))
     print_summaries(jobs, stderr=False)
     if report:
         report_file.write(report, jobs)

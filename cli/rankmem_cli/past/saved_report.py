@@ -8,7 +8,7 @@ from typing import Any, cast
 import click
 
 from rankmem_cli.past import names
-from rankmem_cli.readers.decoding import Chunks, UnreadableError
+from rankmem_cli.readers.decoding import UnreadableError, whole_text
 from rankmem_collector.history.records import Document
 
 LIMIT_BYTES = 128 << 20
@@ -31,17 +31,8 @@ def read_job(path: str, wanted: str | None) -> Document:
 
 
 def _parsed(path: str) -> Any:
-    data = bytearray()
     with click.open_file(path, "rb") as stream:
-        for chunk in Chunks(cast(io.BufferedIOBase, stream)):
-            data += chunk
-            if len(data) > LIMIT_BYTES:
-                raise UnreadableError("it is too large to be a report")
-    try:
-        text = data.decode()
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # what Windows calls ANSI
-    text = text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
+        text = whole_text(cast(io.BufferedIOBase, stream), LIMIT_BYTES)
     if fenced := _FENCED.fullmatch(text.lstrip()):
         text = fenced[1]
     if not text:

@@ -20,9 +20,8 @@ Key = tuple[Job, str, str]  # with the alert's name and severity
 
 
 class Notices:
-    def __init__(self, fleet: Fleet, labels: Mapping[str, str]) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._labels = labels
         self._open: dict[Key, Notice] = {}
 
     def current(self) -> dict[Key, Notice]:
@@ -35,7 +34,7 @@ class Notices:
         for alert in standing_alerts(job, self._fleet):
             name, severity = alert.condition.name, alert.condition.severity
             earlier = self._open.get((job, name, severity))
-            labels = {**owner_labels(job, self._labels), "alertname": name, "severity": severity}
+            labels = {**owner_labels(job, self._fleet.labels), "alertname": name, "severity": severity}
             yield (
                 (job, name, severity),
                 Notice(labels, _annotations(alert), earlier.starts_at if earlier else alert.fired_at),

@@ -37,7 +37,7 @@ async def pushing(fleet: Fleet, settings: AlertSettings, registry: CollectorRegi
     if not settings.alertmanagers:
         yield
         return
-    notices = Notices(fleet, settings.labels)
+    notices = Notices(fleet)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as session:
         peers = [_Peer(url, session, failures, settings.thresholds.lapse_seconds) for url in settings.alertmanagers]
         tasks = [asyncio.create_task(peer.keep_told(notices)) for peer in peers]  # a slow one delays no other

@@ -34,6 +34,7 @@ class Fleet:
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
+        self.labels: Mapping[str, str] = {}  # configured, for every job
         self.nodes: dict[str, Node] = {}
         self.thresholds = thresholds
         self.clock = clock
@@ -126,7 +127,7 @@ class Fleet:
         for event in rank.ooms:
             job.take_oom(event, rank, process, report.at)
         if rank.HasField("exit"):
-            process.exit_status = decode.known(rank.exit, "status")
+            process.exit_status = process.track.exit_status = decode.known(rank.exit, "status")
             node.jobs_of.pop(process_id).end_process(process_id, report.at)
         return job, process
 
