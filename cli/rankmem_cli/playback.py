@@ -10,6 +10,8 @@ from google.protobuf.json_format import ParseError
 
 from rankmem_agent import recording
 from rankmem_agent.service import linked_agent
+from rankmem_cli.client import Client
+from rankmem_cli.past.timelines import with_timelines
 from rankmem_collector.documents import Document
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
@@ -30,13 +32,16 @@ def load(path: Path) -> list[Observation]:
     return observations
 
 
-async def play_once(recordings: Sequence[Sequence[Observation]], settings: CollectorSettings) -> list[Document]:
+async def play_once(
+    recordings: Sequence[Sequence[Observation]], settings: CollectorSettings, *, timelines: bool = False
+) -> list[Document]:
     """Returns the jobs that were run, and not their neighbours."""
     async with running_collector(settings) as collector:
         for number, observations in enumerate(recordings, 1):
             await _play(observations, f"node-{number}", collector.target, real_time=False)
         run_ids = dict.fromkeys(run_id for job in collector.fleet.jobs() for run_id in job.run_ids if run_id)
-        return [job for run_id in run_ids for job in find_jobs(collector.fleet, JobsRequest(run_id=run_id))]
+        jobs = [job for run_id in run_ids for job in find_jobs(collector.fleet, JobsRequest(run_id=run_id))]
+        return await asyncio.to_thread(with_timelines, jobs, Client(collector=collector.target)) if timelines else jobs
 
 
 async def loop(recordings: Sequence[Sequence[Observation]], settings: CollectorSettings) -> None:
@@ -46,7 +51,8 @@ async def loop(recordings: Sequence[Sequence[Observation]], settings: CollectorS
             await asyncio.sleep(PAUSE_SECONDS)
 
     async with running_collector(settings) as collector:
-        click.echo(f"Playing in real time until Ctrl-C. Metrics are at {collector.http_url}/metrics")
+        url = collector.http_url
+        click.echo(f"Playing in real time until Ctrl-C. The page is at {url}/\nMetrics are at {url}/metrics")
         await asyncio.gather(*(again_and_again(each, f"node-{number}") for number, each in enumerate(recordings, 1)))
 
 

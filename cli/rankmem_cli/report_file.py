@@ -23,13 +23,25 @@ def check(path: Path) -> None:
         raise SetupError(f"cannot write to {path}: {error.strerror}") from None
 
 
+def is_page(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".html", ".htm")
+
+
 def write(path: Path, jobs: list[dict[str, Any]]) -> None:
+    if is_page(path):
+        from rankmem_collector.pages.one_file import one_file
+
+        write_text(path, one_file(jobs))
+    else:
+        write_text(path, json.dumps({"jobs": jobs}, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     """An earlier report is replaced whole or not at all."""
-    text = json.dumps({"jobs": jobs}, indent=2) + "\n"
     target = path if _is_stream(path) else path.resolve()
     draft = target if _is_stream(path) else target.with_name(f".rankmem-{os.getpid()}.tmp")
     try:
-        with draft.open("a" if draft is target else "w") as file:
+        with draft.open("a" if draft is target else "w", encoding="utf-8") as file:
             file.write(text)
         if draft is not target:
             draft.replace(target)

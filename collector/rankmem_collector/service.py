@@ -14,6 +14,7 @@ from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.ingest import ingest_service
+from rankmem_collector.pages.routes import page_routes
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.web import application
@@ -65,7 +66,9 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
         await server.start()
         stack.push_async_callback(server.stop, None)
 
-        runner = web.AppRunner(application(fleet, health), access_log=None, shutdown_timeout=1)
+        app = application(fleet, health)
+        app.add_routes(page_routes(history))
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, http_socket).start()

@@ -21,7 +21,7 @@ NOTICE = (
 @options.report
 @options.flag("--serve", is_flag=True, help="Loop in real time on the collector's ports, until stopped.")
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC, with --serve.")
-@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="For /metrics, with --serve.")
+@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="The page and /metrics, with --serve.")
 @options.insecure
 @alert_flags
 @click.argument("recordings", metavar="[RECORDING]...", nargs=-1, type=options.PATH)
@@ -53,7 +53,8 @@ def demo(
     if serve:
         daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, insecure, alerts)))
         return
-    jobs = asyncio.run(playback.play_once(loaded, CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT, alerts=alerts)))
+    settings = CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT, alerts=alerts)
+    jobs = asyncio.run(playback.play_once(loaded, settings, timelines=report_file.is_page(report)))
     print_summaries(jobs, stderr=False)
     if report:
         report_file.write(report, jobs)

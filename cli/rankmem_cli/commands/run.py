@@ -32,7 +32,7 @@ FIRST_REPORT_SECONDS = 0.3
 @options.flag("--job-id", type=options.NAME, metavar="ID", help="The job's name.  [default: from its launcher]")
 @options.flag("--collector", type=options.ADDRESS, help="Where to report; a job on several nodes needs one.")
 @options.flag("--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", help="An agent to use if it answers.")
-@options.flag("--http", type=options.ADDRESS, default=str(ANY_LOCAL_PORT), help="For /metrics.  [default: a free port]")
+@options.flag("--http", type=options.ADDRESS, default=str(ANY_LOCAL_PORT), help="The page, /metrics.  [default: any]")
 @options.node
 @options.flag("--record", type=options.PATH, metavar="FILE", help="Keep all samples there, for `rankmem demo FILE`.")
 @alert_flags
@@ -82,6 +82,9 @@ def run(
             if watched:
                 jobs = _final_jobs(watched, run_id)
                 _show(jobs)
+        with _never_in_the_way("the report has no timeline"):
+            if watched and jobs and report_file.is_page(report):
+                jobs = _with_timelines(jobs, watched)
         with _never_in_the_way("monitoring did not stop cleanly"):
             monitoring.close()
     for problem in history_problems:
@@ -129,7 +132,8 @@ def _announce(socket_path: str) -> None:
     from rankmem_cli.client import Client, UnreachableError
 
     try:
-        _say(f"metrics are at {Client(socket_path=socket_path).describe().http_url}/metrics")
+        url = Client(socket_path=socket_path).describe().http_url
+        _say(f"the page is at {url}/ and metrics are at {url}/metrics")
     except UnreachableError as error:
         _say(f"{error}; the job runs, and the agent keeps trying")
 
@@ -147,6 +151,13 @@ def _final_jobs(socket_path: str, run_id: str) -> list[dict[str, Any]]:
         if waited > LAST_REPORTS_SECONDS:
             return jobs
         time.sleep(0.05)
+
+
+def _with_timelines(jobs: list[dict[str, Any]], socket_path: str) -> list[dict[str, Any]]:
+    from rankmem_cli.client import Client
+    from rankmem_cli.past.timelines import with_timelines
+
+    return with_timelines(jobs, Client(socket_path=socket_path))
 
 
 def _show(jobs: list[dict[str, Any]]) -> None:

@@ -1,0 +1,17 @@
+"""Finds the records of jobs that have just run, since only a record has a timeline."""
+
+from rankmem_cli.past.sources import Source
+from rankmem_collector.history.records import Document
+
+
+def with_timelines(jobs: list[Document], source: Source) -> list[Document]:
+    entries, _ = source.entries(None)
+
+    def completed(job: Document) -> Document:
+        # Newest first. A record begins before its job does if the collector was restarted in between.
+        for entry in entries:
+            if entry["job_id"] == job["job_id"] and (entry["started_at"] or 0) <= job["started_at"]:
+                return source.record(entry["record_id"], with_timeline=True)[0] or job
+        return job
+
+    return list(map(completed, jobs))

@@ -1,0 +1,1 @@
+"""The job page: served by the collector, or written as one file."""
