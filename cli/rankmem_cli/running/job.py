@@ -1,8 +1,10 @@
 """Runs the user's command so that nobody outside can tell that rankmem stands in between."""
 
+import contextlib
 import errno
 import os
 import resource
+import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,7 +46,7 @@ class Job:
     def start(self, env: Mapping[str, str]) -> None:
         name = self._command[0]
         try:
-            self._pid = os.posix_spawnp(name, self._command, env, setsigmask=self._mask, setsigdef=_IGNORED_BY_PYTHON)
+            self._pid = self._spawn(self._command, env)
         except (OSError, ValueError) as error:
             if getattr(error, "errno", errno.ENOENT) == errno.ENOENT:
                 raise _NotFoundError(f"cannot run {name}: not found") from None
@@ -63,6 +65,15 @@ class Job:
             if received.si_signo != signal.SIGCHLD and not self._has_it_too(received):
                 os.kill(self._pid, received.si_signo)
 
+    def _spawn(self, command: list[str], env: Mapping[str, str]) -> int:
+        try:
+            return os.posix_spawnp(command[0], command, env, setsigmask=self._mask, setsigdef=_IGNORED_BY_PYTHON)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or command is not self._command:
+                raise
+        # A script with no #! line is for the shell, as it would be under env or nohup.
+        return self._spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], env)
+
     def _has_it_too(self, received: signal.struct_siginfo) -> bool:
         """A terminal signals the whole process group, and to many jobs a second Ctrl-C means "quit at once"."""
         if received.si_code != _SI_KERNEL or os.getpgid(self._pid) != os.getpgrp():
@@ -71,10 +82,13 @@ class Job:
 
 
 def exit_as(status: int) -> NoReturn:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the only core worth having is the job's
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
         os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
+    os._exit(status if status >= 0 else 128 - status)  # sys.exit gives 120 if the reader of our output has gone
