@@ -50,6 +50,7 @@ class _Count:
     def __init__(self, torch: Any, found: dict[str, list[Any]]) -> None:
         self._torch = torch
         self._found = found
+        self._saved = _heap.only_autograd_holds(torch, found["tensor"])
         self._ledger = Ledger(torch)
         self._optimizers = _optimizers.innermost(found["optimizer"])
         self._optimized = [tensor for optimizer in self._optimizers for tensor, _ in _optimizers.optimized(optimizer)]
@@ -122,7 +123,7 @@ class _Count:
         for holder in sorted(self._found["tensor"], key=lambda tensor: not tensor.requires_grad):
             if time.thread_time() > deadline:
                 break
-            for tensor in self._ledger.plain(holder) if holder.is_cuda else ():
+            for tensor in self._ledger.plain(holder) if holder.is_cuda and id(holder) not in self._saved else ():
                 node = graph_node(holder)
                 size_bytes = self._ledger.claim_one("other_tensors" if node is None else "activations", tensor)
                 if size_bytes and not tensor.is_nested:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import gc
 import itertools
+import re
 import sys
-from typing import Any, Iterator
+from typing import Any, Container, Iterator
 
 # A search takes time and memory in proportion to the heap. torch with transformers has 2 to 4 million blocks.
 LARGEST_HEAP_BLOCKS = 20_000_000
 _CONTAINER_DEPTH = 3
+_OURS = 2  # references: the list's, and getrefcount's argument
 
 # Classes are looked up, never imported, so one that the job has not loaded is not sought.
 _KINDS = {
@@ -35,15 +37,38 @@ def search() -> dict[str, list[Any]] | None:
     for kind, names in _KINDS.items():
         for each in _with_subclasses([root for root in map(loaded, names) if isinstance(root, type)]):
             kinds_of.setdefault(id(each), set()).add(kind)
-    # One pass that stays in C, and so keeps the GIL: a thread that is building a tuple raises SystemError if it runs
-    # while the list of all objects exists. isinstance would also wake lazy modules and proxies.
-    objects, copies = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    wanted = list(itertools.compress(objects, map(kinds_of.__contains__, map(id, map(type, copies)))))
     found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
-    for one in wanted:
+    for one in _instances(kinds_of):
         for kind in kinds_of.get(id(type(one)), ()):
             found[kind].append(one)
     return found
+
+
+def _instances(class_ids: Container[int]) -> list[Any]:
+    """Lists all objects, picks, and drops the list, in one call that stays in C and so keeps the GIL.
+
+    A thread that is building a tuple raises SystemError if it runs while that list exists. And classes are told by
+    their ids because isinstance would wake lazy modules and proxies.
+    """
+    everything: list[Any] = []
+    fill = map(everything.extend, itertools.starmap(gc.get_objects, [()]))
+    pick = itertools.compress(everything, map(class_ids.__contains__, map(id, map(type, everything))))
+    drop = itertools.starmap(everything.clear, [()])
+    try:
+        return list(itertools.chain(filter(None, fill), pick, filter(None, drop)))
+    finally:
+        everything.clear()  # it holds itself
+
+
+def only_autograd_holds(torch: Any, tensors: list[Any]) -> set[int]:
+    """The ids of those that the job has let go of, and a graph has saved. `tensors` must be our only hold on them.
+
+    Since torch 2.10 a tensor's other owners in C++ show as one reference. Before that they cannot be told from the job.
+    """
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
+        return set()
+    counts = list(map(sys.getrefcount, tensors))
+    return {id(one) for one, count in zip(tensors, counts) if count == _OURS + 1 and one._use_count() > 1}
 
 
 def loaded(name: str) -> Any:

@@ -52,7 +52,8 @@ def count_needs(ledger: Ledger, optimizer: Any, masters: list[Any]) -> None:
     """Adds to the ledger the state that is still missing, and the temporaries of a step."""
     state, groups = attributes(optimizer).get("state", {}), attributes(optimizer)["param_groups"]
     updated = {id(tensor): (tensor, group) for tensor, group in optimized(optimizer) if tensor.requires_grad}
-    if any(id(master) in updated for master in masters):  # DeepSpeed shows it one group at a time
+    has_masters = any(id(master) in updated for master in masters)
+    if has_masters:  # DeepSpeed shows it one group at a time
         updated = {id(master): (master, groups[0]) for master in masters}
     scratch: Counter[tuple[int, int]] = Counter()  # for each card and group; the groups take turns
     for tensor, group in updated.values():
@@ -61,9 +62,10 @@ def count_needs(ledger: Ledger, optimizer: Any, masters: list[Any]) -> None:
             if shard.is_cuda:
                 card = ledger.bytes_on[shard.get_device()]
                 card["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
-                if _steps_all_at_once(optimizer, group) and not masters:
-                    scratch[shard.get_device(), id(group)] += bytes_of(shard)
-                    card["step_scratch"] = max(card["step_scratch"], scratch[shard.get_device(), id(group)])
+                # DeepSpeed makes a float32 copy of the gradients of one master at a time.
+                turn = shard.get_device(), id(tensor if has_masters else group)
+                scratch[turn] += bytes_of(shard) if has_masters or _steps_all_at_once(optimizer, group) else 0
+                card["step_scratch"] = max(card["step_scratch"], scratch[turn])
 
 
 def _state_copies(optimizer: Any, group: dict[str, Any]) -> int:

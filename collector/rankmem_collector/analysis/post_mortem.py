@@ -89,7 +89,7 @@ def _evidence(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
         yield from _leak_evidence(case, leak)
     if figures.cached_bytes and (cause == "fragmentation" or figures.cached_bytes >= (figures.requested_bytes or 1e30)):
         largest = "" if case.largest_free_bytes is None else f", the largest of {size(case.largest_free_bytes)}"
-        pinned = " The leaked tensors pin the blocks that these were cut from." if cause == "leak" else ""
+        pinned = " A leaked tensor can pin the larger block that it was cut from." if cause == "leak" else ""
         yield f"PyTorch's cache held {size(figures.cached_bytes)} in pieces that could not serve it{largest}.{pinned}"
     if cause == "non_torch" and figures.non_torch_bytes:
         yield f"This process held {size(figures.non_torch_bytes)} outside PyTorch: context, NCCL, libraries."

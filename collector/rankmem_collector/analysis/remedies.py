@@ -90,14 +90,15 @@ def _clear_card(case: Case) -> Iterator[str]:
 def _leave_room(case: Case) -> Iterator[str]:
     figures = case.figures
     source, cached_bytes, free_bytes = figures.source, figures.cached_bytes or 0, figures.free_bytes or 0
-    if source == "CUDA" and free_bytes > (figures.total_bytes or 0) // 10:
-        yield "The card had room, so try pin_memory=False: a failure to pin host memory reads the same."
-    if cached_bytes > max(free_bytes, (figures.total_bytes or 0) // 100):
+    tenth_bytes = (figures.total_bytes or 0) // 10
+    if cached_bytes > max(free_bytes, tenth_bytes // 10):
         yield (
             f"Call torch.cuda.empty_cache() before the call that fails: {source} cannot use PyTorch's cache. "
             f"That gives it up to {size(cached_bytes)}."
         )
-    if (figures.non_torch_bytes or 0) > (figures.allocated_bytes or 0):
+    if source == "CUDA" and free_bytes > tenth_bytes:
+        yield "The card had room, so try pin_memory=False: a failure to pin host memory reads the same."
+    if (figures.non_torch_bytes or 0) > max(figures.allocated_bytes or 0, tenth_bytes):
         yield from advise("non_torch", replace(figures, source="allocator"), case.setup)
     else:
         yield f"Leave {source} room: make its first call, such as one collective, before the model fills the card."

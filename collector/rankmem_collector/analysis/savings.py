@@ -50,7 +50,7 @@ def _is_training(case: Case) -> bool:
 
 def _step_scratch(case: Case) -> Iterator[_Way]:
     scratch_bytes = case.parts.step_scratch_bytes if case.parts else 0
-    if case.phase == "optimizer" and not case.model_excess_bytes:
+    if case.phase == "optimizer" and not case.model_excess_bytes and case.settings.zero_stage is None:
         advice = f"Pass fused=True to {case.settings.optimizer}: its step then makes no temporaries"
         yield _Way(f"{advice}, which saves {size(scratch_bytes)}.", scratch_bytes)
 
@@ -131,7 +131,7 @@ def _weights(case: Case, model: Parts) -> Iterator[_Way]:
         whole_bytes += 0 if settings.sharded_optimizer else model.optimizer_bytes
         saved_bytes = whole_bytes - whole_bytes // replicas
         how = "FSDP, or ZeRO stage 3" if settings.zero_stage is None else f"ZeRO stage 3, not {settings.zero_stage}"
-        advice = f"Shard the weights too over your {replicas} ranks ({how}), which saves up to {size(saved_bytes)}."
+        advice = f"Shard the whole model over your {replicas} ranks ({how}), which saves up to {size(saved_bytes)}."
         yield _Way(advice, saved_bytes)
     frozen_bytes = model.weights_bytes - (trainable_bytes if settings.optimizer else 0)
     if case.setup.could_add("quantized_weights"):

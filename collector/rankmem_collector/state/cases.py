@@ -6,7 +6,8 @@ from typing import get_args
 from rankmem_collector.analysis.case import Case, CodeLine, Kill
 from rankmem_collector.analysis.census import Census, Parts, Pile, Settings
 from rankmem_collector.analysis.figures import Phase
-from rankmem_collector.analysis.tracks import RankTrack
+from rankmem_collector.analysis.samples import CardSample
+from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.state.decode import known, oom_figures
 from rankmem_proto.v1 import collector_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import OomEvent, RankReport
@@ -19,7 +20,7 @@ _PHASES: dict[str, Phase] = {phase: phase for phase in get_args(Phase)}
 
 
 def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: Census | None) -> Case:
-    oom, card = event.oom, track.cards.get(event.rank_card.gpu_uuid)
+    oom, card = event.oom, card_of(event, track)
     is_on_host = bool(event.kill) or oom.source == "host"
     case = Case(
         figures=oom_figures(event, rank),
@@ -36,6 +37,13 @@ def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: C
         replicas=_replicas(track, rank.identity.world_size),
     )
     return with_census(case, oom)
+
+
+def card_of(event: OomEvent, track: RankTrack) -> CardTrack | None:
+    uuid = event.rank_card.gpu_uuid
+    if uuid and uuid not in track.cards:  # it failed on its first touch of the card
+        return CardTrack(uuid, known(event.rank_card, "gpu_index"), CardSample(track.seconds))
+    return track.cards.get(uuid)
 
 
 def with_census(case: Case, oom: rank_pb2.Oom) -> Case:

@@ -63,9 +63,7 @@ class Job:
         # The rank and its agent read one wall clock, so however that is set, it tells the OOM's age.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
         case = cases.case_of(event, rank, track, process.census)
-        oom = Oom(
-            event.oom.id, event.oom.at, instant, track, track.cards.get(event.rank_card.gpu_uuid), case, examine(case)
-        )
+        oom = Oom(event.oom.id, event.oom.at, instant, track, cases.card_of(event, track), case, examine(case))
         self.ooms.add(oom)
         return oom
 
