@@ -67,7 +67,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
         stack.push_async_callback(server.stop, None)
 
         app = application(fleet, health)
-        app.add_routes(page_routes(history))
+        app.add_routes(page_routes(fleet, history))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

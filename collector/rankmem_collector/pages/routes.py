@@ -1,15 +1,17 @@
-"""The page's addresses, and the JSON API behind it."""
-
-import asyncio
+"""The page's addresses."""
 
 from aiohttp import web
 
 from rankmem_collector.history.keeper import History
+from rankmem_collector.pages.api import HEADERS, Api
+from rankmem_collector.pages.one_file import live_page, policy
+from rankmem_collector.state.fleet import Fleet
 
 
-def page_routes(history: History) -> list[web.RouteDef]:
-    async def jobs(request: web.Request) -> web.Response:
-        entries, problem = await history.entries(None, None)
-        return await asyncio.to_thread(web.json_response, {"jobs": entries, "problem": problem})
+def page_routes(fleet: Fleet, history: History) -> list[web.RouteDef]:
+    async def page(request: web.Request) -> web.Response:
+        headers = {**HEADERS, "Content-Security-Policy": f"{policy(live=True)}; frame-ancestors 'none'"}
+        return web.Response(text=live_page(), content_type="text/html", headers=headers)
 
-    return [web.get("/api/jobs", jobs)]
+    api = Api(fleet, history)
+    return [web.get("/", page), web.get("/api/jobs", api.jobs), web.get("/api/job", api.job)]

@@ -1,0 +1,29 @@
+"""Keeps readers from crowding out reports: however many ask, an answer is worked out once and kept for a while."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+Answer = TypeVar("Answer")
+LEAST_SECONDS, MOST_SECONDS = 1.0, 15.0
+KEPT_FOR_COSTS = 5  # a slow answer is kept this many times as long as it took
+
+
+class Shared(Generic[Answer]):
+    def __init__(self, work: Callable[[str], Coroutine[Any, Any, Answer]]) -> None:
+        self._work = work
+        self._answers: dict[str, asyncio.Task[Answer]] = {}
+
+    async def get(self, key: str = "") -> Answer:
+        if key not in self._answers:
+            self._answers[key] = asyncio.create_task(self._work_out(key))
+        return await asyncio.shield(self._answers[key])  # one reader's leaving must not fail the others
+
+    async def _work_out(self, key: str) -> Answer:
+        began = time.monotonic()
+        try:
+            return await self._work(key)
+        finally:
+            seconds = min(MOST_SECONDS, max(LEAST_SECONDS, KEPT_FOR_COSTS * (time.monotonic() - began)))
+            asyncio.get_running_loop().call_later(seconds, self._answers.pop, key)

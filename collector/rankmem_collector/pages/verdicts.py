@@ -1,0 +1,164 @@
+"""How a job stands, in a word and a sentence. Another release may have stored the job, so any key may be missing."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rankmem_collector.analysis.wording import count, duration, size
+from rankmem_collector.history.records import Document
+from rankmem_collector.pages.stacks import fullness, need_bytes
+
+Level = Literal["critical", "warning", "info", "unknown", "ok"]
+LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "unknown", "ok")
+_OUTCOMES: dict[str, tuple[Level, str]] = {
+    "running": ("ok", "Healthy"),
+    "finished": ("ok", "Finished"),
+    "oom": ("critical", "Out of memory"),
+    "failed": ("warning", "Failed"),
+    "ended": ("unknown", "Ended"),
+    "unknown": ("unknown", "Not heard from"),
+}
+_ALERTS = {
+    "OomRisk": "At risk",
+    "RankImbalance": "Uneven ranks",
+    "StageImbalance": "Uneven stages",
+    "StrayContext": "Stray context",
+    "ForeignProcess": "Shared card",
+    "GpuUnused": "GPU unused",
+    "JobStalled": "Stalled",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: Level
+    label: str
+    sentence: str = ""
+    detail: str = ""
+    rank: int | None = None  # the one to look at first
+    eta_seconds: float | None = None
+
+
+def verdict(job: Document) -> Verdict:
+    ending = outcome(job)
+    firing = sorted(firing_alerts(job), key=_loudness)
+    oom = first_oom(job)
+    if oom and (ending == "oom" or (ending == "running" and any(a.get("name") == "OutOfMemory" for a in firing))):
+        headline = oom.get("headline") or f"rank {oom.get('rank')} ran out of memory"
+        return Verdict(*_OUTCOMES["oom"], _sentence(headline), oom.get("summary") or "", oom.get("rank"))
+    fullest: Document = min(job.get("ranks") or (), key=fullness, default={})
+    if ending == "running":
+        return _of_running(job, fullest, firing)
+    level, label = _OUTCOMES[ending]
+    if ending == "unknown":
+        detail = f"These are its last known figures. {_room(fullest, job, past=True)}"
+        return Verdict(level, label, "The job's nodes have fallen silent.", detail, fullest.get("rank"))
+    sentence = f"{_how_it_ended(job, ending)} {_room(fullest, job, past=True)}"
+    return Verdict(level, label, sentence.strip(), _recalled(job), fullest.get("rank"))
+
+
+def brief_verdict(entry: Document) -> Verdict:
+    """For a row of history, which has less to go on."""
+    level, label = _OUTCOMES.get(entry.get("outcome") or "", _OUTCOMES["unknown"])
+    if entry.get("outcome") != "oom":
+        return Verdict(level, label)
+    cause = str(entry.get("oom_cause") or "unknown").replace("_", " ")
+    return Verdict(level, label, f"Rank {entry.get('oom_rank')} ran out. Cause: {cause}.", rank=entry.get("oom_rank"))
+
+
+def by_risk(row: Document) -> tuple[object, ...]:
+    """Sorts rows that have a verdict: live jobs by level, time left and headroom, and then the rest, newest first."""
+    said, newness = row["verdict"], -(row.get("started_at") or 0)
+    if row.get("outcome") != "running":
+        return 1, newness
+    eta, headroom = (math.inf if each is None else each for each in (said["eta_seconds"], row.get("headroom_bytes")))
+    return 0, LEVELS.index(said["level"]), eta, headroom, newness
+
+
+def outcome(job: Document) -> str:
+    """A record says; a job straight from a collector's memory does not."""
+    if job.get("outcome") in _OUTCOMES:
+        return str(job["outcome"])
+    ranks = job.get("ranks") or ()
+    if job.get("ended_at") is None:
+        return "running" if any(rank.get("state") == "live" for rank in ranks) else "unknown"
+    statuses = {rank.get("exit_status") for rank in ranks}
+    if statuses == {0}:
+        return "finished"
+    return "oom" if first_oom(job) else "failed" if statuses - {0, None} else "ended"
+
+
+def first_oom(job: Document) -> Document | None:
+    fatal = [oom for oom in job.get("ooms") or () if oom.get("fatal")]
+    return min(fatal, key=lambda oom: not oom.get("first"), default=None)
+
+
+def firing_alerts(job: Document) -> list[Document]:
+    return [alert for alert in job.get("alerts") or () if alert.get("resolved_at") is None]
+
+
+def _of_running(job: Document, fullest: Document, firing: list[Document]) -> Verdict:
+    if not firing:
+        if fullest.get("headroom_bytes") is None:
+            return Verdict("unknown", "Running", _room(fullest, job, past=False), rank=fullest.get("rank"))
+        sentence = f"Nothing points to an OOM. {_room(fullest, job, past=False)}"
+        return Verdict(*_OUTCOMES["running"], sentence, rank=fullest.get("rank"))
+    alert = firing[0]
+    name, rank = str(alert.get("name")), alert.get("rank")
+    gist, *rest = re.split(r"[:.] ", alert.get("latest_summary") or alert.get("summary") or name, maxsplit=1)
+    etas = (each.get("eta_seconds") for each in job.get("ranks") or () if each.get("rank") == rank)
+    return Verdict(
+        _level(alert),
+        "Nearly full" if (name, alert.get("cause")) == ("OomRisk", "capacity") else _ALERTS.get(name, name),
+        _sentence(gist),
+        _sentence("".join(rest)),
+        fullest.get("rank") if rank is None else rank,
+        next(etas, None) if name == "OomRisk" else None,
+    )
+
+
+def _room(rank: Document, job: Document, *, past: bool) -> str:
+    need, headroom = need_bytes(rank), rank.get("headroom_bytes")
+    if need is None:
+        return "No rank used GPU memory." if past else "No rank has used GPU memory so far."
+    was, held, had = ("was", "held", "had") if past else ("is", "holds", "has")
+    who = f"Rank {rank.get('rank')}"
+    if headroom is None:
+        why = "NVML gave no figures" if rank.get("probed") else "it has no probe"
+        return f"{who} {held} {size(need)}; {why}, so its headroom is not known."
+    if len(job["ranks"]) == 1:
+        return f"It {had} {size(headroom)} of headroom."
+    if all((each.get("headroom_bytes") or 0) - headroom < 1 << 20 for each in job["ranks"]):
+        return f"Each rank {had} {size(headroom)} of headroom."
+    return f"{who} {was} fullest, with {size(headroom)} of headroom."
+
+
+def _how_it_ended(job: Document, ending: str) -> str:
+    if ending == "failed":
+        failed = sum(bool(rank.get("exit_status")) for rank in job.get("ranks") or ())
+        return f"{count(failed, 'rank')} failed, with no fatal OOM."
+    if ending == "finished":
+        return "The job finished, after an OOM and a restart." if first_oom(job) else "The job finished."
+    return "The job ran out of memory." if ending == "oom" else "The job ended, with no fatal OOM."
+
+
+def _recalled(job: Document) -> str:
+    """Its loudest alert, dated, since that was written in the present tense."""
+    alert = min(reversed(job.get("alerts") or ()), key=_loudness, default=None)
+    if alert is None or not alert.get("summary"):
+        return ""
+    after = max(0, (alert.get("fired_at") or 0) - (job.get("started_at") or 0))
+    return f"After {duration(after)}: {alert['summary']}"
+
+
+def _level(alert: Document) -> Level:
+    return next((level for level in LEVELS if level == alert.get("severity")), "info")
+
+
+def _loudness(alert: Document) -> tuple[int, bool]:
+    return LEVELS.index(_level(alert)), alert.get("name") != "OomRisk"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:].removesuffix('.')}." if text else ""
