@@ -1,5 +1,6 @@
 """An unchanged pipeline job on two nodes, from the ranks' allocators to Prometheus's rules."""
 
+import json
 import re
 import subprocess
 
@@ -10,6 +11,13 @@ from support.programs import free_port, require
 from support.prometheus import Prometheus
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
+
+# One query, so that all of it holds at one moment.
+WHOLE_JOB = """
+    {__name__=~"rankmem_(rank_info|job_info|alert)"}
+    and on () count(rankmem_rank_info{pp_stage!=""}) == 8
+    and on () rankmem_alert{alert="StageImbalance", rank="0"}
+"""
 
 
 @pytest.mark.gpu
@@ -31,12 +39,13 @@ def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
         job = ["pipeline.py", "--steps=10", "--step-seconds=3"]
         launchers.append(node.start(*launch, f"--node-rank={number}", *job, env=env))
 
-    # One query, so that all of it holds at one moment.
-    shown = prometheus.shows(
-        '{__name__=~"rankmem_(rank_info|job_info|alert)"}'
-        ' and on () count(rankmem_rank_info{pp_stage!=""}) == 8'
-        ' and on () rankmem_alert{alert="StageImbalance", rank="0"}'
-    )
+    def while_it_runs():
+        running = all(launcher.poll() is None for launcher in launchers)
+        found = prometheus.query(WHOLE_JOB)
+        assert found or running, "\n".join([json.dumps(collector.jobs()), *(each.output for each in launchers)])
+        return found
+
+    shown = wait_for(while_it_runs, "eight stages and StageImbalance", seconds=300)
     page = fetch(f"{collector.url}/metrics")
 
     def labels_of(metric, *names):
