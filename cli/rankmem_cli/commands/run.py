@@ -99,7 +99,7 @@ def run(
 def _never_in_the_way(consequence: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # rich exits when its reader has gone
         _say(f"{consequence}: {str(error) or type(error).__name__}")
 
 
