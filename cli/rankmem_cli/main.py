@@ -1,4 +1,4 @@
-"""The entry point. A command's module is loaded only when it is asked for, which keeps `run` quick to start."""
+"""The group of commands. A command's module is loaded only when it is asked for, which keeps `run` quick to start."""
 
 import importlib
 import os

@@ -174,3 +174,13 @@ def test_a_collector_that_is_down_does_not_hold_the_job_up(bare_host):
     assert (result.returncode, result.stdout, jobs) == (3, "ran\n", [])
     assert "cannot reach its collector" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_jobs_own_modules_do_not_shadow_the_commands(bare_host):
+    for name in ("click", "secrets"):
+        (bare_host.folder / f"{name}.py").write_text("OWNER = 'the job'")
+    result, _ = bare_host.watch(
+        PYTHON, "-c", "import click; print(click.OWNER)", env={"PYTHONPATH": str(bare_host.folder)}
+    )
+    assert (result.returncode, result.stdout) == (0, "the job\n")
+    assert "metrics are at" in result.stderr
