@@ -28,16 +28,13 @@ def is_page(path: Path | None) -> bool:
 
 
 def write(path: Path, jobs: list[dict[str, Any]]) -> None:
+    """An earlier report is replaced whole or not at all."""
     if is_page(path):
         from rankmem_collector.pages.one_file import one_file
 
-        write_text(path, one_file(jobs))
+        text = one_file(jobs)
     else:
-        write_text(path, json.dumps({"jobs": jobs}, indent=2) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    """An earlier report is replaced whole or not at all."""
+        text = json.dumps({"jobs": jobs}, indent=2) + "\n"
     target = path if _is_stream(path) else path.resolve()
     draft = target if _is_stream(path) else target.with_name(f".rankmem-{os.getpid()}.tmp")
     try:

@@ -1,0 +1,52 @@
+// An OOM explained: who, where, why, the card at that moment, and what to change.
+"use strict";
+
+const RANGES_LIMIT = 12;
+
+/** The chosen rank's fatal OOM if it had one, and otherwise the job's first. */
+function oomToExplain(job, chosen) {
+  const fatal = fatalOoms(job).sort((one, other) => Boolean(other.first) - Boolean(one.first));
+  return fatal.find((oom) => oom.rank === chosen?.rank) ?? fatal[0];
+}
+
+/** Such as "0–3, 5". */
+function ranges(ranks) {
+  const runs = [];
+  for (const rank of ranks ?? []) {
+    if (runs.at(-1)?.[1] === rank - 1) runs.at(-1)[1] = rank;
+    else runs.push([rank, rank]);
+  }
+  const shown = runs.slice(0, RANGES_LIMIT).map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  return runs.length > 0 && `${ranks.length > 1 ? "ranks" : "rank"} ${shown.join(", ")}${runs.length > RANGES_LIMIT ? ", …" : ""}`;
+}
+
+function postMortem(job, oom) {
+  const items = (lines) => (lines ?? []).filter(Boolean).map((line) => h("li", line));
+  const story = h(
+    "div",
+    h("h3", `Why: ${words(oom.cause)}`),
+    h("p", oom.summary),
+    h(
+      "ul",
+      items([...(oom.evidence ?? []), oom.needed_bytes && `It needed at least ${size(oom.needed_bytes)} more.`]),
+      items(oom.unknowns?.map((unknown) => `Not known: ${unknown}`)),
+    ),
+    h("h3", "What to change"),
+    h("ol.advice", items(oom.advice)),
+  );
+  const card = h(
+    "div",
+    oom.account && [h("h3", `The card's ${size(sum(oom.account))} at that moment`), bar(oom.account), account(oom.account)],
+    facts([
+      ["asked for", oom.requested_bytes != null && size(oom.requested_bytes)],
+      ["largest cached block", oom.largest_free_bytes != null && size(oom.largest_free_bytes)],
+      ["when", [elapsed(oom.at - job.started_at), oom.step && `step ${oom.step}`, oom.phase].filter(Boolean).join(", ")],
+      ["where", oom.line && h("code", `${oom.line.file}:${oom.line.number}, in ${oom.line.function}`)],
+      ["ran out after it", ranges(oom.ran_out_afterwards)],
+      ["only died afterwards", ranges(oom.died_afterwards)],
+      ["snapshot", oom.snapshot && h("code", oom.snapshot)],
+    ]),
+  );
+  const hint = `Rank ${oom.rank} ${oom.first === false ? "ran out, but was not the first" : "was the first to fail"}.`;
+  return section("post-mortem", "Post-mortem", hint, h("div.columns", story, card));
+}

@@ -1,0 +1,64 @@
+// One rank: what is worth saying of it, and its card byte by byte.
+"use strict";
+
+/** For each rank that needs one, {level, text}. A later line overrules an earlier one. */
+function rankNotes(job) {
+  const notes = new Map();
+  const { level, label, rank: blamed } = job.verdict;
+  const isRunning = job.outcome === "running";
+  if (isRunning && ["warning", "critical"].includes(level)) notes.set(blamed, { level, text: label.toLowerCase() });
+  for (const rank of job.ranks) {
+    if (rank.state === "silent") notes.set(rank.rank, { level: "unknown", text: "silent" });
+    if (isRunning && rank.state === "ended") notes.set(rank.rank, { level: "unknown", text: "ended" });
+    if (isRunning && rank.state === "live" && rank.eta_seconds != null) {
+      const severity = Object.hasOwn(SIGNS, rank.risk_severity) ? rank.risk_severity : "info";
+      notes.set(rank.rank, { level: severity, text: `OOM in ${duration(rank.eta_seconds)}` });
+    }
+  }
+  for (const oom of level === "critical" ? fatalOoms(job) : []) {
+    if (!isRunning || job.ranks.some((rank) => rank.rank === oom.rank && rank.state === "ended")) {
+      notes.set(oom.rank, { level: "critical", text: "ran out" });
+    }
+  }
+  return notes;
+}
+
+function fatalOoms(job) {
+  return (job.ooms ?? []).filter((oom) => oom.fatal);
+}
+
+/** A table of parts with their sizes and shares. */
+function account(parts) {
+  const wholeBytes = sum(parts);
+  const share = (bytes) => (bytes < wholeBytes / 200 ? "<1%" : `${Math.round((100 * bytes) / wholeBytes)}%`);
+  const row = ([key, bytes]) =>
+    h("tr", h("th", { scope: "row" }, swatch(key), PARTS[key]), h("td.figure", size(bytes)), h("td.figure.quiet", share(bytes)));
+  return wholeBytes > 0 && h("table.account", h("tbody", inOrder(parts).map(row)));
+}
+
+function stateOf(rank) {
+  if (rank.state !== "ended" || rank.exit_status == null) return rank.state;
+  return rank.exit_status < 0 ? `killed by signal ${-rank.exit_status}` : `exited with ${rank.exit_status}`;
+}
+
+function rankPanel(rank) {
+  const place = [rank.node, rank.gpu_index != null && `GPU ${rank.gpu_index}`, rank.pid != null && `PID ${rank.pid}`];
+  const otherCards = (rank.cards ?? []).filter((card) => card.gpu_uuid !== rank.gpu_uuid);
+  const hasEta = rank.state === "live" && rank.eta_seconds != null;
+  return h(
+    "aside.rank",
+    h("h3", `Rank ${rank.rank}`),
+    h("p.quiet", { title: rank.gpu_uuid }, place.filter(Boolean).join(" · ")),
+    account(rank.stack),
+    facts([
+      [rank.state === "ended" ? "least headroom" : "headroom", rank.headroom_bytes != null && size(rank.headroom_bytes)],
+      ["runs out in", hasEta && `${duration(rank.eta_seconds)} (${words(rank.risk_cause)})`],
+      ["cap", rank.cap_bytes != null && size(rank.cap_bytes)],
+      ["allocator retries", rank.retries || null],
+      ["host RAM", rank.host_bytes != null && size(rank.host_bytes)],
+      ...otherCards.map((card) => [`also on GPU ${card.gpu_index ?? "?"}`, size(card.process_bytes ?? card.reserved_bytes)]),
+      ["place", Object.entries(rank.coordinates ?? {}).map((pair) => pair.join(" ")).join(", ")],
+      ["state", [stateOf(rank), rank.steps && count(rank.steps, "step"), rank.probed === false && "no probe"].filter(Boolean).join(", ")],
+    ]),
+  );
+}

@@ -1,0 +1,35 @@
+// Where figures come from: the collector's API, or the saved file itself. Both answer in the API's form.
+"use strict";
+
+const { parts: PARTS, saved: SAVED } = JSON.parse(document.getElementById("data").textContent);
+const PATIENCE_MS = 30000;
+
+/** What is shown is in the address's fragment, so that links work in a saved file and a token stays in the query. */
+function link(place) {
+  return `#${new URLSearchParams(Object.entries(place).filter(([, value]) => isPresent(value) && value !== ""))}`;
+}
+
+function currentPlace() {
+  const place = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  return SAVED?.jobs.length === 1 ? { ...place, job: SAVED.jobs[0].record_id } : place;
+}
+
+async function fetchJobs(search, limit) {
+  return SAVED ? { jobs: SAVED.rows, total: SAVED.rows.length } : ask("api/jobs", { search, limit });
+}
+
+async function fetchJob(id) {
+  if (!SAVED) return ask("api/job", { id });
+  const job = SAVED.jobs.findLast((each) => each.record_id === id || each.job_id === id);
+  return job ? { job } : { error: "this file has no such job" };
+}
+
+/** Throws, with words for the reader, if the answer is not the API's. */
+async function ask(path, parameters) {
+  const query = new URLSearchParams({ ...Object.fromEntries(new URLSearchParams(location.search)), ...parameters });
+  const reply = await fetch(`${path}?${query}`, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+  if ([401, 403].includes(reply?.status)) throw new Error("The collector wants a token: add ?token=… to the address.");
+  const answer = await reply?.json().catch(() => null);
+  if (!answer) throw new Error("The collector does not answer. The page keeps trying.");
+  return answer;
+}
