@@ -34,13 +34,14 @@ MOMENTS = {
     "stray_context": 'rankmem_alert{job_id="stray_context", alert="StrayContext"}',
     "neighbour": 'rankmem_alert{job_id="neighbour", alert="ForeignProcess"}',
     "healthy_fraction_cap": 'rankmem_rank_cap_bytes{job_id="healthy_fraction_cap"}',
-    "after the leak": 'rankmem_alert{job_id="leak", alert="OutOfMemory"}',
+    "after the leak": 'rankmem_alert{job_id="leak", alert="OutOfMemory"} unless on (job_id) rankmem_job_ranks',
+    "after three OOMs": 'count by (instance) (rankmem_alert{alert="OutOfMemory"}) == 3',
 }
 MOMENTS[ODD_ID] = MOMENTS["pipeline"]
 
 
 def scrape_a_round(machine):
-    """A Prometheus for each number of replicas, once each has seen a whole round."""
+    """A Prometheus for each number of replicas, once each has seen every moment."""
     renamed = machine.folder / "odd.jsonl.gz"
     text = gzip.decompress((SHIPPED / "pipeline.jsonl.gz").read_bytes()).decode()
     renamed.write_bytes(gzip.compress(text.replace('"job_id":"pipeline"', f'"job_id":{json.dumps(ODD_ID)}').encode()))
@@ -50,10 +51,15 @@ def scrape_a_round(machine):
     urls = [demo.says(r"(http://\S+)/metrics")[1] for demo in demos]
     servers = {replicas: Prometheus(machine, *urls[:replicas]) for replicas in (1, 2)}
     for replicas, server in servers.items():
-        server.shows(f"count(count_over_time({MOMENTS['after the leak']}[1m]) > 4) == {replicas}")
+        for moment in MOMENTS:  # the recordings differ in length, and each loops by itself
+            server.shows(f"count_over_time(({_everywhere(moment, replicas)})[5m:1s]) > 4")
     for demo in demos:
         demo.terminate()
     return {replicas: Scraped(server, replicas) for replicas, server in servers.items()}
+
+
+def _everywhere(moment, replicas):
+    return f"count(count by (instance) ({MOMENTS[moment]})) == {replicas}"
 
 
 class Scraped:
@@ -64,8 +70,7 @@ class Scraped:
 
     def moment(self, name):
         """The middle of the longest stretch in which every replica showed it."""
-        everywhere = f"count(count by (instance) ({MOMENTS[name]})) == {self.replicas}"
-        (series,) = self.prometheus.query_range(everywhere, self.start, self.end)
+        (series,) = self.prometheus.query_range(_everywhere(name, self.replicas), self.start, self.end)
         stretches = itertools.groupby(enumerate(at for at, _ in series.points), key=lambda pair: pair[1] - pair[0])
         longest = max(([at for _, at in stretch] for _, stretch in stretches), key=len)
         return longest[len(longest) // 2]

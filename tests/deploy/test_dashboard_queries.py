@@ -124,10 +124,10 @@ def test_the_fleet_counts_each_job_once(demo):
     assert last(view.lines("Collectors")["up"]) == demo.replicas
     assert last(view.lines("Nodes by NVML state")["ok"]) <= len(NODES)
 
-    view = demo.view("fleet", "leak", "after the leak")
+    view = demo.view("fleet", "leak", "after three OOMs")
     died = {row["job"]: row["died"] / 1000 for row in view.rows("Recent OOMs")}
     assert sorted(died) == ["leak", "neighbour", "stray_context"]
-    assert died["leak"] == pytest.approx(demo.moment("after the leak"), abs=30)
+    assert all(0 < demo.moment("after three OOMs") - at < 300 for at in died.values())
     loud = [row for row in view.rows("Firing alerts") if row["severity"] != "info"]
     assert view.figure("Alerts to act on") == len(loud)
     assert sorted(row["job"] for row in loud if row["alert"] == "OutOfMemory") == sorted(died)
