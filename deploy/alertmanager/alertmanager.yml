@@ -29,7 +29,7 @@ route:
 
 inhibit_rules:
   # A forecast is no news once it has come true. Alertmanager sends nothing for a muted alert, not even that it has
-  # resolved, so the OutOfMemory message is the last word on the job's OomRisk.
+  # resolved. So a collector that pushes ends the two together; from Prometheus's rules, OomRisk's end is never sent.
   - source_matchers: ['alertname="OutOfMemory"']
     target_matchers: ['alertname="OomRisk"']
     equal: [job_id]
