@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import signal
 import sys
@@ -16,8 +17,12 @@ READ_WAIT_SECONDS = 0.5
 LONGEST_READ_WAIT_SECONDS = 4.0
 STUCK_SECONDS = 10.0  # with no answer that came in time
 ABANDON_SECONDS = 60.0
-RESTART_SECONDS = 5.0
-RESTART_WHEN_ABSENT_SECONDS = 60.0
+PAUSE_SECONDS = 20.0
+_RESTART_SECONDS = {machine_pb2.NVML_STATE_FAILED: 5.0, machine_pb2.NVML_STATE_ABSENT: 60.0}
+_LOOK_SECONDS = 0.05
+
+_STARTING = Cards(state=machine_pb2.NVML_STATE_STARTING)
+_DIED = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
 
 
 class CardSource:
@@ -26,29 +31,54 @@ class CardSource:
         self._reading: asyncio.Task[Cards] | None = None
         self._asked_at = self._restart_at = self._took_seconds = 0.0
         self._waiting_since: float | None = None
-        self._no_figures = Cards(state=machine_pb2.NVML_STATE_STARTING)
+        self._latest = _STARTING
+        self._paused = False
 
     async def read(self) -> Cards | None:
         """None when NVML is only slow. A late answer is dropped, since the ranks' samples no longer go with it."""
         if self._reading is not None and self._reading.done():
             self._settle(self._reading.result())
-        if self._reading is None:
-            if time.monotonic() < self._restart_at:
-                return self._no_figures
+        if self._reading is None and not self._paused and time.monotonic() >= self._restart_at:
             self._asked_at = time.monotonic()
             self._waiting_since = self._waiting_since or self._asked_at
             self._reading = asyncio.create_task(self._ask())
             # A driver that is always slow is waited for, or none of its answers would ever count.
             patience_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
             await asyncio.wait([self._reading], timeout=patience_seconds)
-            if self._reading.done():
+            if self._reading.done() and not self._paused:
                 self._waiting_since = None
                 return self._settle(self._reading.result())
-        if time.monotonic() - self._asked_at > ABANDON_SECONDS:
+        if self._reading is not None and time.monotonic() - self._asked_at > ABANDON_SECONDS:
             self._kill()  # no other starts until it has gone, or blocked children would pile up
-        if time.monotonic() - (self._waiting_since or self._asked_at) > STUCK_SECONDS:
+        cards = self.summary()
+        return None if cards.state == machine_pb2.NVML_STATE_OK else cards
+
+    def summary(self) -> Cards:
+        """How NVML is doing, and the cards as last read, with no holders."""
+        if self._paused:
+            return Cards(state=machine_pb2.NVML_STATE_ABSENT, error="paused")
+        if self._reading is not None and time.monotonic() - (self._waiting_since or self._asked_at) > STUCK_SECONDS:
             return Cards(state=machine_pb2.NVML_STATE_STUCK, error="a call into the driver has not returned")
-        return None if self._no_figures.state == machine_pb2.NVML_STATE_OK else self._no_figures
+        cards = copy.deepcopy(self._latest)
+        for card in cards.cards:
+            card.ClearField("holders")
+        return cards
+
+    async def pause(self) -> bool:
+        """Ends the child and starts no other. Returns whether it has gone, and its hold on the cards with it."""
+        self._paused = True
+        deadline = time.monotonic() + PAUSE_SECONDS
+        while self._paused and self._has_child() and time.monotonic() < deadline:
+            self._kill()
+            await asyncio.sleep(_LOOK_SECONDS)
+        return not self._has_child()
+
+    async def resume(self) -> None:
+        """Returns once a cycle has something to say of NVML, good or bad."""
+        if self._paused:
+            self._paused, self._restart_at, self._waiting_since, self._latest = False, 0.0, None, _STARTING
+        while self.summary().state == machine_pb2.NVML_STATE_STARTING:
+            await asyncio.sleep(_LOOK_SECONDS)
 
     async def close(self) -> None:
         if self._reading is not None:
@@ -58,25 +88,28 @@ class CardSource:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._child.communicate(), 1)
 
+    def _has_child(self) -> bool:
+        starting = self._reading is not None and not self._reading.done()
+        return starting or (self._child is not None and self._child.returncode is None)
+
     def _settle(self, cards: Cards) -> Cards:
-        self._reading = None
-        self._no_figures = Cards(state=cards.state, error=cards.error)
+        self._reading, self._latest = None, cards
         if cards.state != machine_pb2.NVML_STATE_OK:
             self._waiting_since = None
-            absent = cards.state == machine_pb2.NVML_STATE_ABSENT
-            self._restart_at = time.monotonic() + (RESTART_WHEN_ABSENT_SECONDS if absent else RESTART_SECONDS)
+            self._restart_at = time.monotonic() + _RESTART_SECONDS.get(cards.state, 0)
         return cards
 
     async def _ask(self) -> Cards:
         try:
-            child = self._child = self._child or await _start_child()
-            assert child.stdin and child.stdout
-            child.stdin.write(b"?")
-            length = int.from_bytes(await child.stdout.readexactly(4), "big")
-            cards = Cards.FromString(await child.stdout.readexactly(length))
+            if self._child is None or self._child.returncode is not None:
+                self._child = await _start_child()
+            assert self._child.stdin and self._child.stdout
+            self._child.stdin.write(b"?")
+            length = int.from_bytes(await self._child.stdout.readexactly(4), "big")
+            cards = Cards.FromString(await self._child.stdout.readexactly(length))
             self._took_seconds = time.monotonic() - self._asked_at
         except (OSError, asyncio.IncompleteReadError, DecodeError):
-            cards = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
+            cards = _STARTING if self._paused else _DIED
         if cards.state != machine_pb2.NVML_STATE_OK and self._child is not None:
             self._kill()
             await self._child.communicate()

@@ -1,0 +1,60 @@
+"""Lets an administrator take the cards from the agent and give them back, and anyone see how it is doing."""
+
+import logging
+import os
+from importlib import metadata
+from typing import Any
+
+import grpc
+
+from rankmem_agent import peers
+from rankmem_agent.cards import CardSource
+from rankmem_proto import rpc
+from rankmem_proto.v1 import control_pb2
+from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest
+
+log = logging.getLogger(__name__)
+
+CONTROL_SERVICE = control_pb2.DESCRIPTOR.services_by_name["ControlService"]
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
+
+
+def control_service(cards: CardSource) -> grpc.GenericRpcHandler:
+    version = metadata.version("rankmem")  # now, since an upgrade replaces the files under a running agent
+
+    async def inspect(request: ControlRequest, context: Any) -> AgentStatus:
+        return AgentStatus(
+            version=version,
+            cards=cards.summary(),
+            caller_pid=peers.identify(context).pid or None,
+            in_host_pid_namespace=in_host_pid_namespace(),
+        )
+
+    async def pause(request: ControlRequest, context: Any) -> AgentStatus:
+        log.info("paused by %s", await _administrator(context))
+        if not await cards.pause():
+            reason = "the agent is paused, but its reader of NVML is blocked in the driver and still holds the cards"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+        return await inspect(request, context)
+
+    async def resume(request: ControlRequest, context: Any) -> AgentStatus:
+        log.info("resumed by %s", await _administrator(context))
+        await cards.resume()
+        return await inspect(request, context)
+
+    return rpc.handlers(CONTROL_SERVICE, Pause=pause, Resume=resume, Inspect=inspect)
+
+
+def in_host_pid_namespace() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE
+    except OSError:  # this /proc belongs to another namespace
+        return False
+
+
+async def _administrator(context: Any) -> str:
+    peer = peers.identify(context)
+    if not peer.HasField("uid") or peer.uid not in (0, os.geteuid()):
+        reason = "only root or the agent's own user may pause or resume it"
+        await context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+    return peer.user
