@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 PROTOS := $(wildcard proto/rankmem_proto/v1/*.proto)
 
-.PHONY: demo demo-live test test-gpu lint proto check-proto
+.PHONY: demo demo-live test test-gpu scorecard dashboards lint proto check-proto
 
 demo: .venv/.installed ## Play recorded jobs through the real services. Needs no GPU, torch or compiler.
 	$(BIN)/rankmem demo
@@ -20,10 +20,17 @@ test-gpu: .venv/.installed-test ## The tests that run torch's CUDA build, on thi
 	tests/install-programs
 	$(BIN)/pytest -m gpu --real-gpu
 
-lint: .venv/.installed-lint
+scorecard: .venv/.installed ## Score the alerts and post-mortems on the recorded scenarios.
+	cd tests && ../$(BIN)/python -m scenarios.scorecard
+
+dashboards: .venv/.installed-test ## Write Grafana's JSON from grafana/generator.
+	$(BIN)/python -m grafana.generator
+
+lint: .venv/.installed-lint .venv/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases -p grafana.generator
 	$(BIN)/lint-imports
 
 proto: .venv-oldest/.installed ## Generate with the oldest protoc, whose code loads on every runtime that we allow.
