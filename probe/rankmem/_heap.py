@@ -8,8 +8,9 @@ import re
 import sys
 from typing import Any, Container, Iterator
 
-# A search takes time and memory in proportion to the heap. torch with transformers has 2 to 4 million blocks.
+# A search takes time and memory in proportion to the heap. A LoRA job on transformers has 1.5 million blocks.
 LARGEST_HEAP_BLOCKS = 20_000_000
+_FROZEN_AT_START = 10_000  # Python may freeze a few objects itself; more, and the job has called gc.freeze()
 _CONTAINER_DEPTH = 3
 _OURS = 2  # references: the list's, and getrefcount's argument
 
@@ -30,7 +31,7 @@ _KINDS = {
 
 
 def search() -> dict[str, list[Any]] | None:
-    """The live objects of each kind, or None if the heap is too large to search."""
+    """The live objects of each kind, or None if the heap is too large to search, or the model is hidden."""
     if sys.getallocatedblocks() > LARGEST_HEAP_BLOCKS:
         return None
     kinds_of: dict[int, set[str]] = {}
@@ -41,7 +42,7 @@ def search() -> dict[str, list[Any]] | None:
     for one in _instances(kinds_of):
         for kind in kinds_of.get(id(type(one)), ()):
             found[kind].append(one)
-    return found
+    return None if not found["module"] and gc.get_freeze_count() > _FROZEN_AT_START else found
 
 
 def _instances(class_ids: Container[int]) -> list[Any]:

@@ -65,7 +65,8 @@ def _split_off_odd_ones(members: list[Loose]) -> Iterator[list[Loose]]:
 def _pile(group: list[Loose], graph_nodes: int) -> Pile:
     sizes = [str(set(axis).pop()) if len(set(axis)) == 1 else "*" for axis in zip(*(one.shape for one in group))]
     size_bytes = sum(one.size_bytes for one in group)
-    return Pile(len(group), size_bytes, f"({', '.join(sizes)})", dtype_of(group[0].tensor), graph_nodes)
+    shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+    return Pile(len(group), size_bytes, shape, dtype_of(group[0].tensor), graph_nodes)
 
 
 def _count_nodes(group: list[Loose], seen: set[Any], deadline: float) -> int:

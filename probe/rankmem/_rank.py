@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import threading
@@ -91,10 +92,11 @@ class Rank:
             return
         self._gone = True
         try:
+            with contextlib.suppress(Exception):  # after a CUDA error, other backends raise
+                if self._allocators is not None:
+                    self._allocators.read_from_job(at_step_end=False)
             self._report_escape(_process.ending_exceptions())
             self._examine_escape()
-            if self._allocators is not None:
-                self._allocators.read_from_job(at_step_end=False)
         finally:
             self._reporter.deliver(_wire.goodbye(self._exit.status()))
             self._reporter.stop()

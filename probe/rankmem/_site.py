@@ -59,7 +59,15 @@ def users_line(calls: list[Call], torch_folder: str) -> Call | None:
     outside = [call for call in calls if not call.file.startswith(machinery) and not _GENERATED.search(call.file)]
     installed = [call for call in outside if _INSTALLED.search(call.file)]
     own = [call for call in outside if call not in installed and not call.file.startswith(_STANDARD_LIBRARY)]
-    return next(iter(own + installed), None)
+    return next((call._replace(file=_from_working_folder(call.file)) for call in own + installed), None)
+
+
+def _from_working_folder(path: str) -> str:
+    try:
+        folder = os.path.join(os.getcwd(), "")
+    except OSError:
+        return path
+    return path[len(folder) :] if path.startswith(folder) and folder != os.sep else path
 
 
 def phase(calls: list[Call], *, records_graph: bool | None, has_graph: bool | None) -> str:

@@ -17,7 +17,7 @@ NCCL = "NCCL error: unhandled cuda error\nLast error:\nFailed to CUDA calloc asy
 
 def blamed(oom):
     """The comment on the line that the report names."""
-    assert Path(oom["line"]["file"]).name == "oom_places.py"
+    assert oom["line"]["file"] == "oom_places.py"
     return SOURCE[oom["line"]["number"] - 1].partition("  # ")[2]
 
 
@@ -72,6 +72,30 @@ def test_caught_ooms_get_one_census_keep_no_tensor_and_page_no_one(nursery):
     forked = nursery.start("oom_places.catches", times=12, then_dies=False)
     assert forked.result() == {"searches": 1, "alive": 0}
     assert (forked.job()["caught_ooms"], pages(forked.job())) == (12, [])
+
+
+def test_neither_census_keeps_a_tensor_alive(nursery):
+    forked = nursery.start("oom_places.lets_go")
+    assert forked.result() == [0, 0]
+    [oom] = forked.job()["ooms"]
+    assert (oom["phase"], bool(oom["account"]["weights_bytes"])) == ("backward", True)
+
+
+def test_the_compiler_takes_up_nothing_of_the_probes(nursery):
+    forked = nursery.start("oom_places.compiled")
+    files = [Path(file) for file in forked.result()]
+    assert PROGRAMS / "oom_places.py" in files
+    assert [file for file in files if file.parent.name == "rankmem"] == []
+    job = forked.job()
+    assert job["ranks"][0]["parameters"] == 4096**2
+    line = job["ooms"][0]["line"]  # a compiled graph has no lines of the user's, so the function is all that is known
+    assert (line["file"], "train" in line["function"]) == ("oom_places.py", True)
+    assert "gradient_checkpointing" not in job["settings"]
+
+
+def test_a_model_hidden_by_gc_freeze_is_not_passed_off_as_activations(nursery):
+    oom = nursery.start("oom_places.frozen").oom()
+    assert oom["account"]["tensors_bytes"] == oom["allocated_bytes"]
 
 
 def test_the_fatal_oom_after_caught_ones_still_gets_a_census(nursery):

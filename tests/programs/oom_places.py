@@ -1,5 +1,6 @@
 """Jobs that run out of memory in every place and manner. A line that must be blamed ends in a comment."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -92,6 +93,49 @@ def catches(times, then_dies):
         model = layers(3)
         model(block(2))
     return {"searches": len(searches), "alive": sum(bool(each() is not None) for each in references)}
+
+
+def lets_go():
+    """Returns what is still allocated after the census of the first steps, and that of an OOM in backward."""
+    gc.disable()
+    train = small_trainer()
+    train()
+    before_bytes, held = torch.cuda.memory_allocated(), block(0.1)
+    train()
+    del held
+    after_steps_bytes = torch.cuda.memory_allocated() - before_bytes
+    with contextlib.suppress(torch.OutOfMemoryError):
+        in_backward()
+    return [after_steps_bytes, torch.cuda.memory_allocated() - before_bytes]
+
+
+def compiled():
+    """Returns the files of the functions that torch.compile took up, with an OOM and the first steps among them."""
+    from torch._dynamo.convert_frame import input_codes
+
+    model = layers(1)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.compile(backend="eager")
+    def train(batch, copies):
+        loss = model(batch).sum()
+        torch._dynamo.graph_break()
+        loss.backward()
+        optimizer.step()
+        return batch.repeat(copies, 1)
+
+    for _ in range(3):
+        train(rows(0.001), 1)
+    try:
+        train(rows(0.001), 2000)
+    except torch.OutOfMemoryError:
+        return sorted({reference().co_filename for reference in input_codes.seen if reference()})
+
+
+def frozen():
+    model = layers(1)
+    gc.freeze()
+    model(rows(0.55))
 
 
 def under_modes():

@@ -22,6 +22,7 @@ _SUMMARIES = {
     "non_torch": "This process's memory outside PyTorch's allocator grew until there was no room left.",
     "other_process": "Other processes took the room on the card.",
 }
+_CGROUP_KILL = "The job reached its cgroup's limit on RAM, and the host's OOM killer ended a process."
 _WHAT_ROSE = {
     "leak": "What stays allocated between steps",
     "growth": "A step's peak",
@@ -38,7 +39,8 @@ def examine(case: Case) -> Diagnosis:
     if case.kill or case.figures.source == "host":
         found = diagnose_kill(by_oom_killer=True) if case.kill else diagnose(case.figures)
         evidence = (*request_evidence(case.figures), *_host_evidence(case))
-        return Diagnosis(found.cause, found.summary, evidence, advice=remedies("host_oom", case, None))
+        summary = _CGROUP_KILL if case.kill and case.host and case.host.in_cgroup else found.summary
+        return Diagnosis(found.cause, summary, evidence, advice=remedies("host_oom", case, None))
     last_moment, leak = diagnose(case.figures, case.setup), find_leak(case)
     cause = _cause(case, last_moment.cause, leak)
     return Diagnosis(

@@ -19,10 +19,12 @@ def remedies(cause: str, case: Case, leak: Leak | None) -> tuple[str, ...]:
 def _remedies(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
     figures, has_risen = case.figures, case.rise is not None and case.rise.cause == cause
     if cause == "leak" and leak is not None:
-        yield from _stop_leak(leak)
+        yield _stop_leak(leak)
+        if not case.snapshot:
+            yield "To see which line allocates them, set RANKMEM_SNAPSHOT_DIR, and open the file in PyTorch's viewer."
     elif cause == "growth":
         yield from _stop_growth(case)
-    elif cause == "capacity":
+    elif cause == "capacity" or (cause == "unknown" and not case.account):
         yield from _shrink(case)
     elif cause == "stray_context":
         yield f"{BIND_EACH_RANK} That frees {size(figures.bytes_held_by('stray'))}."
@@ -48,24 +50,22 @@ def _shrink(case: Case) -> Iterator[str]:
     yield from ways_to_shrink(case) or advise("capacity", case.figures, case.setup)
 
 
-def _stop_leak(leak: Leak) -> Iterator[str]:
+def _stop_leak(leak: Leak) -> str:
     pile = leak.pile
-    if pile is not None and pile.graph_nodes:
-        yield (
-            f"Cut the graph off the {pile.describe()} that the job keeps: keep x.item() or x.detach().cpu(), and "
-            f"evaluate under torch.no_grad(). That frees {size(leak.grown_bytes)}."
-        )
-    elif pile is not None:
-        yield (
-            f"Find the list, dict or cache that holds {pile.describe()}, and drop them or move them to the CPU as "
-            f"they come. That frees {size(pile.size_bytes)}."
-        )
-    else:
-        yield (
+    if pile is None:
+        return (
             "Find the list, dict or cache that keeps tensors from step to step, and keep x.item() or "
             f"x.detach().cpu() instead. That frees {size(leak.grown_bytes)}."
         )
-    yield "To see which line allocates them, set RANKMEM_SNAPSHOT_DIR and open the snapshot in PyTorch's memory viewer."
+    if pile.graph_nodes:
+        return (
+            f"Cut the graph off the {pile.describe()} that the job keeps: keep x.item() or x.detach().cpu(), and "
+            f"evaluate under torch.no_grad(). That frees {size(leak.grown_bytes)}."
+        )
+    return (
+        f"Find the list, dict or cache that holds {pile.describe()}, and drop them or move them to the CPU as "
+        f"they come. That frees {size(pile.size_bytes)}."
+    )
 
 
 def _stop_growth(case: Case) -> Iterator[str]:

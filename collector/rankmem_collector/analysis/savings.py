@@ -82,8 +82,10 @@ def _activations(case: Case, activations_bytes: int, keep_batch: bool) -> Iterat
 def _loose_tensors(case: Case, other_bytes: int, limit_bytes: int) -> Iterator[_Way]:
     plain = [pile for pile in case.parts.piles if not pile.graph_nodes] if case.parts else []
     pile = max(plain, key=lambda pile: pile.size_bytes, default=None)
-    if pile is not None and other_bytes >= limit_bytes // 10 and not case.model_excess_bytes:
-        advice = f"Free the {pile.describe()} outside the model, or use the CPU for that"
+    # Where no graph is recorded, the work in hand is among them too.
+    is_idle = case.phase in ("forward", "backward", "loading")
+    if pile is not None and is_idle and other_bytes >= limit_bytes // 10 and not case.model_excess_bytes:
+        advice = f"Keep what is no part of the model ({pile.describe()}) on the CPU until it is needed"
         yield _Way(f"{advice}, which saves {size(pile.size_bytes)}.", pile.size_bytes)
 
 

@@ -56,7 +56,7 @@ def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
     )
     allocator = known(event.rank_card, "allocator")
     # Only torch's allocator gives figures with its error. For another's, the agent's look just afterwards stands in.
-    if not oom.HasField("device") and (allocator is not None or total_bytes):
+    if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
         seen = event.rank_card.allocator
         allocated_bytes, reserved_bytes, cap_bytes = seen.allocated_bytes, seen.reserved_bytes, known(seen, "cap_bytes")
     # A rank in another PID namespace is among the holders under a number that is not known.

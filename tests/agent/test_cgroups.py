@@ -1,0 +1,147 @@
+"""Limits and OOM kills from cgroups v1 and v2, on fixtures laid out as the kernel does."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from rankmem_agent.cgroups import Cgroups
+from rankmem_agent.host import HostSource
+from rankmem_agent.model.kills import DYING_SECONDS
+from rankmem_agent.model.node import NodeModel
+from rankmem_proto.v1.collector_pb2 import KILL_BY_OOM_KILLER, KILL_UNEXPLAINED
+from rankmem_proto.v1.observation_pb2 import Departure, Observation, Peer, RankEvent
+from rankmem_proto.v1.rank_pb2 import Goodbye, Identity, RankMessage
+
+GIB = 1 << 30
+JOB, TASK = "slurm/job_7", "slurm/job_7/step_0/task_0"
+PID = os.getpid()  # every rank here is played by this process
+SIGKILL, SIGTERM = -signal.SIGKILL, -signal.SIGTERM
+
+
+class Machine:
+    def __init__(self, folder, version):
+        self.version, self._proc = version, folder / "proc"
+        self._root = folder / ("cgroup" if version == 2 else "cgroup/memory")
+        self._kills = dict.fromkeys(("slurm", JOB, f"{JOB}/step_0", TASK, "other"), 0)
+        self._node_kills, self._seconds = 3, 0
+        (self._proc / str(PID)).mkdir(parents=True)
+        membership = f"0::/{TASK}\n" if version == 2 else f"5:cpu,cpuacct:/\n4:memory:/{TASK}\n0::/\n"
+        (self._proc / str(PID) / "cgroup").write_text(membership)
+        for name in self._kills:
+            (self._root / name).mkdir(parents=True)
+            self.limit(name, None, 0)
+        self._write_counts()
+        self.cgroups = Cgroups(self._proc, folder / "cgroup")
+        self._source, self._model = HostSource("node", self.cgroups), NodeModel("node")
+
+    def limit(self, name, limit_bytes, usage_bytes, page_cache_bytes=0):
+        if self.version == 2:
+            files = {"max": limit_bytes or "max", "current": usage_bytes, "stat": f"inactive_file {page_cache_bytes}"}
+        else:
+            files = {"limit_in_bytes": limit_bytes or 9223372036854771712, "usage_in_bytes": usage_bytes}
+            files["stat"] = f"inactive_file 0\ntotal_inactive_file {page_cache_bytes}"
+        for file, text in files.items():
+            (self._root / name / f"memory.{file}").write_text(f"{text}\n")
+
+    def oom_kill(self, victim):
+        self._node_kills += 1
+        for name in self._kills:
+            self._kills[name] += name == victim or (self.version == 2 and victim.startswith(f"{name}/"))
+        self._write_counts()
+
+    def remove(self, name):
+        shutil.rmtree(self._root / name)
+
+    def join(self, *ranks):
+        hello = RankMessage(identity=Identity(process_id="p", job_id="job"))
+        self.observe(*(RankEvent(process_id=rank, peer=Peer(pid=PID, uid=0), message=hello) for rank in ranks))
+
+    def observe(self, *events, seconds=1, alive=True):
+        self._seconds += seconds
+        _, processes = self._source.read([PID] if alive else [])
+        observation = Observation(monotonic_seconds=self._seconds, before_cards=events, processes=processes)
+        observation.oom_kills.update(self._source.oom_kills())
+        return self._model.report(observation)
+
+    def kills_after(self, **statuses):
+        """What is made of these ranks' ends, which come in this order."""
+        ends = [RankEvent(process_id=rank, departure=Departure(exit_status=end)) for rank, end in statuses.items()]
+        report = self.observe(*ends, alive=False)
+        return {rank.identity.process_id: event.kill for rank in report.ranks for event in rank.ooms}
+
+    def _write_counts(self):
+        (self._proc / "vmstat").write_text(f"pgfault 12\noom_kill {self._node_kills}\nnuma_hit 5\n")
+        for name, kills in self._kills.items():
+            if self.version == 2:
+                file, text = "memory.events", f"low 0\nmax 31\noom 9\noom_kill {kills}\noom_group_kill 4\n"
+            else:
+                file, text = "memory.oom_control", f"oom_kill_disable 0\nunder_oom 0\noom_kill {kills}\n"
+            if (self._root / name).exists():
+                (self._root / name / file).write_text(text)
+
+
+@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
+def machine(request, tmp_path):
+    machine = Machine(tmp_path, request.param)
+    machine.join("a", "b")
+    return machine
+
+
+def test_the_tightest_limit_may_be_an_ancestors_and_page_cache_is_available(machine):
+    path = machine.cgroups.path_of(PID)
+    assert machine.cgroups.tightest(path) is None
+    machine.limit(TASK, 8 * GIB, GIB)
+    machine.limit(JOB, 16 * GIB, 15 * GIB, page_cache_bytes=2 * GIB)
+    memory = machine.cgroups.tightest(path)
+    assert (memory.limit_bytes, memory.available_bytes) == (16 * GIB, 3 * GIB)
+
+
+@pytest.mark.parametrize("status", [SIGKILL, None])
+@pytest.mark.parametrize("removed", [None, TASK, JOB, "slurm"])
+def test_a_kill_is_found_even_if_its_cgroup_goes_with_it(machine, removed, status):
+    machine.oom_kill(TASK)
+    if removed:
+        machine.remove(removed)
+    assert machine.kills_after(a=status) == {"a": KILL_BY_OOM_KILLER}
+
+
+def test_a_large_process_may_take_seconds_to_die(machine):
+    machine.oom_kill(TASK)
+    machine.observe()
+    machine.observe(seconds=DYING_SECONDS / 2)
+    machine.remove(JOB)
+    assert machine.kills_after(a=SIGKILL) == {"a": KILL_BY_OOM_KILLER}
+
+
+def test_an_old_kill_explains_nothing(machine):
+    machine.oom_kill(TASK)
+    machine.observe()
+    machine.observe(seconds=DYING_SECONDS)
+    assert machine.kills_after(a=SIGKILL) == {"a": KILL_UNEXPLAINED}
+
+
+def test_a_kill_in_another_cgroup_explains_nothing(machine):
+    machine.oom_kill("other")
+    assert machine.kills_after(a=SIGKILL, b=None) == {"a": KILL_UNEXPLAINED}
+
+
+def test_under_v2_an_ancestor_still_tells_this_jobs_kills_from_others(tmp_path):
+    machine = Machine(tmp_path, 2)
+    machine.join("a")
+    machine.oom_kill("other")
+    machine.remove(JOB)
+    assert machine.kills_after(a=SIGKILL) == {"a": KILL_UNEXPLAINED}
+
+
+def test_one_kill_explains_one_death_the_first(machine):
+    machine.oom_kill(TASK)
+    assert machine.kills_after(b=SIGKILL, a=SIGKILL) == {"b": KILL_BY_OOM_KILLER, "a": KILL_UNEXPLAINED}
+
+
+def test_a_rank_that_ended_otherwise_was_not_the_victim(machine):
+    machine.join("c")
+    machine.observe(RankEvent(process_id="c", message=RankMessage(goodbye=Goodbye())))
+    machine.oom_kill(TASK)
+    assert machine.kills_after(a=SIGTERM, b=1, c=None) == {}
