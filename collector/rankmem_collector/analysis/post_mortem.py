@@ -130,6 +130,8 @@ def _model_evidence(case: Case) -> Iterator[str]:
         sizes = {"weights": model.weights_bytes, "gradients": model.gradients_bytes, "state": model.optimizer_bytes}
         listed = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in sizes.items() if size_bytes)
         yield f"With no batch at all it needs {size(model_bytes)} ({listed}), and can have {size(limit_bytes)}."
+    elif case.phase == "loading":
+        yield "The model was still being built or loaded, so it may need far more than this request."
     elif model_bytes:
         room = size(limit_bytes - model_bytes)
         yield f"Weights, gradients and the optimizer's state take {size(model_bytes)}, leaving {room} for the rest."

@@ -55,12 +55,12 @@ def _stop_leak(leak: Leak) -> str:
     if pile is None:
         return (
             "Find the list, dict or cache that keeps tensors from step to step, and keep x.item() or "
-            f"x.detach().cpu() instead. That frees {size(leak.grown_bytes)}."
+            f"x.detach().cpu() instead. That frees at least {size(leak.grown_bytes)}."
         )
     if pile.graph_nodes:
         return (
             f"Cut the graph off the {pile.describe()} that the job keeps: keep x.item() or x.detach().cpu(), and "
-            f"evaluate under torch.no_grad(). That frees {size(leak.grown_bytes)}."
+            f"evaluate under torch.no_grad(). That frees at least {size(leak.grown_bytes)}."
         )
     return (
         f"Find the list, dict or cache that holds {pile.describe()}, and drop them or move them to the CPU as "
