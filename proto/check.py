@@ -1,4 +1,4 @@
-"""Checks that the generated code is current, and that it works on the oldest runtime. Run by `make check-proto`."""
+"""`make check-proto`: the generated code is current, breaks no older peer, and works on the oldest runtime."""
 
 import asyncio
 import re
@@ -7,6 +7,8 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
+
+import baseline
 
 HERE = Path(__file__).resolve().parent
 
@@ -58,5 +60,6 @@ async def check_a_call_works() -> None:
 if __name__ == "__main__":
     check_this_is_the_oldest_runtime()
     check_generated_code_is_current()
+    baseline.check(baseline.current_files())
     asyncio.run(check_a_call_works())
-    print("The generated code is current, and works on the oldest grpcio and protobuf.")
+    print("The generated code is current, keeps to the baseline, and works on the oldest grpcio and protobuf.")
