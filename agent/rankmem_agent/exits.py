@@ -14,6 +14,20 @@ _PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, and the wait status
 _STATE, _THREADS, _STARTED, _WAIT_STATUS = 0, 17, 19, 49  # in /proc/PID/stat, after the command
 
 
+class Lifetime:
+    """The process that has a PID now, as against any that gets it later."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._existed, self._started = _exists(pid), _started(pid)
+
+    def goes_on(self) -> bool:
+        """With /proc hidden, or no descriptor left to read it with, the PID has to be believed."""
+        started = _started(self.pid)
+        is_another = started and self._started and started != self._started
+        return self._existed and not is_another and _exists(self.pid)
+
+
 async def exit_of(pid: int) -> int | None:
     """The exit status, or minus the signal; None when it cannot be known."""
     try:
@@ -40,13 +54,26 @@ async def exit_of(pid: int) -> int | None:
 
 
 async def _poll_for_exit(pid: int) -> int | None:
-    first = now = _stat(pid)
-    while first and now and now[_STARTED] == first[_STARTED]:  # a new start time is a reused PID
-        if now[_STATE] == b"Z" and now[_THREADS] == b"1":
-            return _status_of_zombie(pid, now)
+    lifetime = Lifetime(pid)
+    while lifetime.goes_on():
+        stat = _stat(pid)
+        if stat and stat[_STATE] == b"Z" and stat[_THREADS] == b"1":
+            return _status_of_zombie(pid, stat)
         await asyncio.sleep(_POLL_SECONDS)
-        now = _stat(pid)
     return None
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _started(pid: int) -> bytes | None:
+    stat = _stat(pid)
+    return stat[_STARTED] if stat else None
 
 
 def _stat(pid: int) -> list[bytes]:

@@ -1,35 +1,30 @@
 """Who is on the other end of the agent's socket. grpcio does not say, so the kernel is asked."""
 
 import functools
-import os
 import pwd
-import socket
-import struct
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from rankmem_agent.connections import Connection, open_connections
 from rankmem_proto.local_socket import PROOF_KEY, proof_name
 from rankmem_proto.v1.observation_pb2 import Peer
 
-_CREDENTIALS = struct.Struct("iII")
+_PROOF_PREFIX = proof_name("").rpartition(b"-")[0]
 
 
 def identify(context: Any) -> Peer:
     """The caller's PID and uid, as this host numbers them. Both are left out when they cannot be proven."""
-    secret = dict(context.invocation_metadata() or ()).get(PROOF_KEY)
-    scheme, _, name = context.peer().partition(":")
-    if secret:
-        wanted = proof_name(secret)
-    elif scheme == "unix-abstract":
-        wanted = b"\0" + unquote_to_bytes(name)
-    else:
+    connection = proven_connection(context.invocation_metadata()) or _named_connection(context.peer())
+    if connection is None:
         return Peer()
-    found = list(_credentials_of(wanted))
-    if len(found) != 1:  # network namespaces let two peers share a name
-        return Peer()
-    pid, uid, _ = found[0]
-    return Peer(pid=pid or None, uid=uid, user=user_name(uid))  # 0: in a PID namespace that we cannot see
+    # A connection can outlive the process that made it, and then the PID may be someone else's.
+    pid = connection.process.pid if connection.process and connection.process.goes_on() else None
+    return Peer(pid=pid, uid=connection.uid, user=user_name(connection.uid))
+
+
+def proven_connection(metadata: Any) -> Connection | None:
+    secret = dict(metadata or ()).get(PROOF_KEY)
+    return _only_connection(proof_name(secret)) if secret else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,16 +35,17 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
-def _credentials_of(peer_name: bytes) -> Iterator[tuple[int, int, int]]:
-    for entry in os.listdir("/proc/self/fd"):
-        try:
-            if not os.readlink(f"/proc/self/fd/{entry}").startswith("socket:"):
-                continue
-            # On a copy, since grpcio may close its descriptor, and reuse the number, at any time.
-            with socket.fromfd(int(entry), socket.AF_UNIX, socket.SOCK_STREAM) as connection:
-                if connection.getpeername() == peer_name:
-                    yield _CREDENTIALS.unpack(
-                        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                    )
-        except OSError:
-            continue
+def _named_connection(peer: str) -> Connection | None:
+    """Anyone can read a name and take it in another network namespace, so it vouches for one call only."""
+    scheme, _, quoted = peer.partition(":")
+    name = b"\0" + unquote_to_bytes(quoted)
+    connection = _only_connection(name) if scheme == "unix-abstract" and not name.startswith(_PROOF_PREFIX) else None
+    if connection is None or connection.named_a_call:
+        return None
+    connection.named_a_call = True
+    return connection
+
+
+def _only_connection(name: bytes) -> Connection | None:
+    found = [connection for connection in open_connections() if connection.peer_name == name]
+    return found[0] if len(found) == 1 else None

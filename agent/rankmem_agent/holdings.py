@@ -1,0 +1,80 @@
+"""Keeps count of the streams, processes, jobs and series that each user holds, and refuses what goes over."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+
+from rankmem_agent.quotas import OverLimitError, Quotas, User
+from rankmem_proto.v1.rank_pb2 import Identity, RankMessage
+
+
+@dataclass(frozen=True)
+class _Holding:
+    job_id: str = ""
+    labels: Hashable = None
+    gpu_uuids: dict[int, str] = field(default_factory=dict)  # by device
+    sizes: dict[str, int] = field(default_factory=dict)  # of what the agent keeps, and repeats in its reports
+
+    def label_sets(self) -> list[Hashable]:
+        return [self.labels, *((self.labels, uuid or device) for device, uuid in self.gpu_uuids.items())]
+
+    def after(self, message: RankMessage) -> "_Holding":
+        if message.HasField("identity"):
+            sizes = self.sizes | {"identity": message.ByteSize()}
+            return replace(self, job_id=message.identity.job_id, labels=_labels(message.identity), sizes=sizes)
+        if message.HasField("census"):
+            return replace(self, sizes=self.sizes | {"census": message.ByteSize()})
+        gpu_uuids = self.gpu_uuids | {allocator.device: allocator.gpu_uuid for allocator in message.sample.allocators}
+        if gpu_uuids == self.gpu_uuids:
+            return self
+        sizes = self.sizes | {"cards": len("".join(gpu_uuids.values()).encode())}
+        return replace(self, gpu_uuids=gpu_uuids, sizes=sizes)
+
+
+class Holdings:
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas, self._limits = quotas, quotas.limits
+        self._streams: Counter[User] = Counter()
+        self._processes: dict[User, dict[str, _Holding]] = defaultdict(dict)
+
+    @contextlib.contextmanager
+    def stream(self, user: User) -> Iterator[None]:
+        self._quotas.charge_call(user)
+        _within("streams", self._streams[user] + 1, self._limits.streams, "streams")
+        self._streams[user] += 1
+        try:
+            yield
+        finally:
+            self._streams[user] -= 1
+
+    def charge(self, user: User, process_id: str, message: RankMessage) -> None:
+        """Raises OverLimitError, and then the process holds what it did before."""
+        processes, limits = self._processes[user], self._limits
+        before = processes.get(process_id, _Holding())
+        after = before.after(message)
+        if after is not before:
+            held = (processes | {process_id: after}).values()
+            _within("processes", len(held), limits.processes, "processes")
+            _within("jobs", len({each.job_id for each in held}), limits.jobs, "jobs")
+            kept_bytes = sum(sum(each.sizes.values()) for each in held)
+            _within("size", kept_bytes, limits.kept_bytes, "bytes of identities and censuses")
+        if not self._quotas.may_use_labels(user, after.label_sets()):
+            raise OverLimitError("series", f"{limits.label_sets} different ranks and cards in a quarter of an hour")
+        processes[process_id] = after
+
+    def release(self, user: User, process_id: str) -> None:
+        del self._processes[user][process_id]
+
+
+def _within(limit: str, wanted: int, allowed: int, what: str) -> None:
+    if wanted > allowed:
+        raise OverLimitError(limit, f"{allowed} {what}")
+
+
+def _labels(identity: Identity) -> Hashable:
+    """A digest of all that can become a label. A restarted rank has the same."""
+    labels = Identity()
+    labels.CopyFrom(identity)
+    labels.process_id = labels.run_id = ""
+    return hash(labels.SerializeToString())
