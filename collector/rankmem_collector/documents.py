@@ -6,6 +6,7 @@ from typing import Any
 from rankmem_collector.analysis.alerts import Alert
 from rankmem_collector.analysis.census import Census
 from rankmem_collector.analysis.ooms import Aftermath, Oom, headline
+from rankmem_collector.analysis.risk import risks
 from rankmem_collector.analysis.tracks import CardTrack
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
@@ -45,6 +46,8 @@ def _settings(censuses: list[Census]) -> Document:
 
 def _rank(process: Process, fleet: Fleet) -> Document:
     track, census = process.track, process.latest_census
+    is_heard = not track.ended and not fleet.is_silent(track.node)
+    risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None
     return {
         "rank": track.rank,
         "node": track.node,
@@ -56,6 +59,9 @@ def _rank(process: Process, fleet: Fleet) -> Document:
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
         "steps": track.steps,
         "host_bytes": track.host and track.host.used_bytes,
+        "eta_seconds": risk and risk.eta_seconds,
+        "risk_cause": risk and risk.cause,
+        "risk_severity": risk and risk.severity,
         "parts": process.parts,
         "parameters": census and census.parameters,
         "trainable_parameters": census and census.trainable_parameters,
@@ -80,6 +86,8 @@ def _card(card: CardTrack | None, ended: bool) -> Document:
         "process_bytes": latest and latest.process_bytes,
         "stray_bytes": latest and latest.stray_bytes,
         "other_bytes": latest and latest.other_bytes,
+        "sibling_bytes": latest and latest.sibling_bytes,
+        "limit_bytes": card and card.limit_bytes,
         "cap_bytes": allocator and allocator.cap_bytes,
         "headroom_bytes": card and (card.least_headroom_bytes if ended else card.headroom_bytes),
         "retries": allocator and allocator.retries,

@@ -18,6 +18,8 @@ class Reading(NamedTuple):
     ooms: int | None
     allocated_turnover_bytes: int | None
     reserved_turnover_bytes: int | None
+    allocations: int | None
+    frees: int | None
 
 
 class Window:
@@ -75,7 +77,7 @@ class Allocators:
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         known = device, allocated["current"], reserved["current"], allocated["peak"]
         if not self._native:  # the rest read as zeros there
-            return Reading(*known, None, None, None, None, None)
+            return Reading(*known, None, None, None, None, None, None, None)
         return Reading(
             *known,
             stranded_bytes=stats["inactive_split_bytes"]["all"]["current"],
@@ -83,6 +85,8 @@ class Allocators:
             ooms=stats["num_ooms"],
             allocated_turnover_bytes=allocated["allocated"],
             reserved_turnover_bytes=reserved["allocated"] + reserved["freed"],
+            allocations=stats["allocation"]["all"]["allocated"],
+            frees=stats["allocation"]["all"]["freed"],
         )
 
     def read_from_job(self, at_step_end: bool) -> None:

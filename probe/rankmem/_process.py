@@ -48,6 +48,14 @@ def spawn_index() -> int | None:
     return int(_current()._args[1]) if _target_name() == "torch.multiprocessing.spawn._wrap" else None
 
 
+def written_bytes() -> int | None:
+    try:
+        with open("/proc/self/io", "rb", buffering=0) as counters:
+            return int(counters.read().split()[3])  # wchar
+    except OSError:
+        return None
+
+
 def program() -> str:
     first: str = (getattr(sys, "argv", None) or [""])[0]
     name = os.path.basename(first)

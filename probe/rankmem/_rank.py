@@ -33,7 +33,7 @@ class Rank:
         self._group: tuple[int, int] | None = None
         self._next_step_read = 0.0
         self._census: bytes | None = None
-        self._oom_count = 0
+        self._oom_count = self._sampled_steps = 0
         self._last_oom: _wire.Oom | None = None
         self._uncaught_id: int | None = None  # of the last exception that was looked at, which must not be kept
         self._gone = False
@@ -150,7 +150,9 @@ class Rank:
         if allocators is None:
             return _wire.sample(self._steps.count, None)
         allocators.fold(look_for_new_cards=True)
-        message = _wire.sample(self._steps.count, allocators)
+        steps = self._steps.count
+        paused, self._sampled_steps = steps == self._sampled_steps, steps
+        message = _wire.sample(steps, allocators, _process.written_bytes() if paused else None)
         for window in allocators.windows.values():
             window.restart()
         return message

@@ -80,9 +80,9 @@ def identity(
     )
 
 
-def sample(steps: int, allocators: Allocators | None) -> bytes:
+def sample(steps: int, allocators: Allocators | None, written_bytes: int | None = None) -> bytes:
     cards = [_allocator(allocators, device) for device in allocators.windows] if allocators else []
-    return _nested(2, _uint(1, steps), *cards)
+    return _nested(2, _uint(1, steps), *cards, _uint(3, written_bytes))
 
 
 def _allocator(allocators: Allocators, device: int) -> bytes:
@@ -105,6 +105,8 @@ def _allocator(allocators: Allocators, device: int) -> bytes:
         _uint(13, window.high_bytes if window.low else None),
         _level(14, window.low),
         _level(15, window.step_end),
+        _uint(16, latest.allocations),
+        _uint(17, latest.frees),
     )
 
 

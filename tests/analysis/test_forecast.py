@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankmem_collector.analysis.risk import risks
+from rankmem_collector.analysis.samples import AllocatorSample, CardSample, Level
 from rankmem_collector.analysis.staircase import STAIR_LIMIT, Moment, Staircase
 from rankmem_collector.analysis.thresholds import Thresholds
-from support.synthetic import CAPACITY, GIB, MIB, Trainer, loud, watch
+from support.synthetic import CAPACITY, CARD, GIB, MIB, Trainer, feed, loud, track, watch
 
 SEEDS = range(25)
 
@@ -168,3 +169,14 @@ def test_a_staircase_stays_small_and_never_overstates():
     assert len(staircase.stairs) <= STAIR_LIMIT
     assert all(0.6 * (5000 - at) <= 5000 - staircase.least_since(at) <= 1.6 * (5000 - at) for at in range(0, 4990, 7))
     assert all(staircase.least_since(at) <= at for at in range(5000))
+
+
+@pytest.mark.parametrize(("frees_per_kept", "warns"), [(0, False), (1, False), (2, False), (12, True)])
+def test_with_no_steps_loading_is_told_from_leaking_by_what_it_frees(frees_per_kept, warns):
+    rank = track(steps=0)
+    for seconds in range(1, 120):  # two minutes, up to three quarters of the card
+        held, kept = seconds * 256 * MIB, 5 * seconds
+        counts = {"allocations": kept * (1 + frees_per_kept), "frees": kept * frees_per_kept}
+        allocator = AllocatorSample(held, held, held, turnover_bytes=9 * held, low=Level(held), **counts)
+        feed(rank, CardSample(seconds, 0, allocator, total_bytes=CARD, capacity_bytes=CAPACITY))
+    assert [risk.severity != "info" for risk in risks(rank, Thresholds())] == ([True] if warns else [])

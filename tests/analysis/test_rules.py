@@ -116,3 +116,12 @@ def test_an_evaluation_is_no_stall_however_long():
         rank.seconds = seconds
         rank.activity.add(seconds, 10, seconds * GIB)
     assert conditions([rank]) == {}
+
+
+@pytest.mark.parametrize(("bytes_per_second", "stalled"), [(50 * MIB, False), (200, True)])
+def test_writing_a_checkpoint_is_no_stall_but_writing_a_log_is(bytes_per_second, stalled):
+    rank = track(0, steady(10 * GIB))
+    for seconds in range(60, 600):
+        rank.seconds = seconds
+        rank.note_progress(written_bytes=seconds * bytes_per_second)
+    assert ("JobStalled" in conditions([rank])) == stalled

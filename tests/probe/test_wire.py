@@ -14,7 +14,7 @@ from rankmem_proto.v1 import rank_pb2 as pb
 SIZE = st.integers(0, 2**64 - 1) | st.sampled_from([0, 127, 128, 2**32, 2**63])
 SMALL = st.integers(0, 2**32 - 1)
 TEXT = st.text(max_size=200)
-READING = st.builds(Reading, st.integers(0, 63), SIZE, SIZE, SIZE, *[st.none() | SIZE] * 5)
+READING = st.builds(Reading, st.integers(0, 63), SIZE, SIZE, SIZE, *[st.none() | SIZE] * 7)
 NEWER_FIELDS = b"\xf8\x07\x96\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x02hi" + b"\xfd\x07" + bytes(4)
 
 

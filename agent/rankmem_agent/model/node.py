@@ -137,6 +137,7 @@ class NodeModel:
             pid=rank.peer.pid or None,
             unprobed=rank.unprobed,
             steps=rank.unreported_steps,
+            written_bytes=rank.written_bytes,
             cards=[self._rank_card(rank, each) for each in placements if each.allocator or not each.stray],
             host_bytes=process.host_bytes if process and process.HasField("host_bytes") else None,
             cgroup=process.cgroup if process and process.HasField("cgroup") else None,

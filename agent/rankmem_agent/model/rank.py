@@ -22,6 +22,7 @@ class RankState:
         self.allocators: dict[int, AllocatorState] = {}
         self.outcomes = Outcomes()
         self.unreported_steps: int | None = None
+        self.written_bytes: int | None = None
         self.exit: Exit | None = None
         self.kill_counters = [NODE_COUNTER]  # until its cgroup is known
         self._announced_status: int | None = None
@@ -74,6 +75,7 @@ class RankState:
 
     def _add(self, sample: Sample, now: float) -> None:
         self.unreported_steps = self._steps = sample.steps
+        self.written_bytes = sample.written_bytes or self.written_bytes
         self.outcomes.stepped(sample.steps)
         for allocator in sample.allocators:
             if allocator.device not in self.allocators:

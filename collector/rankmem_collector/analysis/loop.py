@@ -5,7 +5,7 @@ from rankmem_collector.analysis.samples import Level
 from rankmem_collector.analysis.series import Series
 from rankmem_collector.analysis.staircase import Moment, Staircase
 
-LOOP_FREES_PER_KEPT = 2.2
+LOOP_FREES_PER_KEPT = 2.5  # loading with a cast frees one for each, and quantising about two
 LEAST_RECORDS = 7
 DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30
 
@@ -70,9 +70,10 @@ def _turnover_per_step(start: Moment, end: Moment) -> float | None:
 
 
 def _is_looping(rise: Rise) -> bool:
-    """Loading a model keeps most of what it allocates. A loop that leaks frees far more than it keeps."""
-    start, end = rise.stairs[0], rise.now
-    kept_bytes = rise.stairs[-1].level_bytes - start.level_bytes
-    if start.since.turnover_bytes is None or end.turnover_bytes is None:
+    """Loading a model, like one slow forward pass, keeps most tensors that it makes. A loop that leaks frees most."""
+    start, end = rise.stairs[0].since, rise.now
+    if start.frees is None or end.frees is None or start.allocations is None or end.allocations is None:
         return False
-    return end.turnover_bytes - start.since.turnover_bytes - kept_bytes >= LOOP_FREES_PER_KEPT * kept_bytes
+    freed = end.frees - start.frees
+    kept = end.allocations - start.allocations - freed
+    return freed >= LOOP_FREES_PER_KEPT * max(kept, len(rise.stairs) - 1)

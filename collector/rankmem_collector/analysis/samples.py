@@ -20,6 +20,8 @@ class AllocatorSample:
     retries: int | None = None
     ooms: int | None = None
     turnover_bytes: int | None = None
+    allocations: int | None = None
+    frees: int | None = None
     new_peak_bytes: int | None = None
     high_bytes: int | None = None
     low: Level | None = None

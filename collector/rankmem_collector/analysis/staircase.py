@@ -10,6 +10,8 @@ class Moment(NamedTuple):
     seconds: float
     steps: int | None = None
     turnover_bytes: int | None = None
+    allocations: int | None = None
+    frees: int | None = None
 
 
 class Stair(NamedTuple):

@@ -11,6 +11,7 @@ from rankmem_collector.analysis.samples import CardSample, HostSample
 from rankmem_collector.analysis.trends import WARM_UP_STEPS, CardTrends, HostTrends
 
 TELLING_SHARE = 0.25  # a rise that took less of the room than this does not explain an OOM
+CHECKPOINT_BYTES = 8 << 20  # writing counts as work in pieces this large, which a log seldom fills
 LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
 
 
@@ -94,11 +95,11 @@ class RankTrack:
     def __post_init__(self) -> None:
         self.activity = Activity(self.first_seconds)
 
-    def note_progress(self) -> None:
+    def note_progress(self, written_bytes: int = 0) -> None:
         """Called after each report, once the other fields are up to date."""
         allocators = [card.latest.allocator for card in self.cards.values() if card.latest.allocator]
         turnover_bytes = sum(allocator.turnover_bytes or allocator.allocated_bytes for allocator in allocators)
-        self.activity.add(self.seconds, self.steps or 0, turnover_bytes)
+        self.activity.add(self.seconds, self.steps or 0, turnover_bytes, written_bytes // CHECKPOINT_BYTES)
         looping = turnover_bytes > LOOP_TURNOVER * sum(allocator.peak_allocated_bytes for allocator in allocators)
         at_work = looping or (self.steps or 0) >= WARM_UP_STEPS  # before that, RAM fills with data and checkpoints
         if at_work and self.host is not None and self.host.seconds == self.seconds:

@@ -31,7 +31,7 @@ class CardTrends:
         if not sample.total_bytes:
             return
         last, self._last = self._last, sample
-        now = Moment(sample.seconds, None, allocator.turnover_bytes)
+        now = Moment(sample.seconds, None, allocator.turnover_bytes, allocator.allocations, allocator.frees)
         if (allocator.ooms or 0) > ((last.allocator.ooms or 0) if last and last.allocator else 0):
             self._step_peak_bytes, self._failed = 0, True  # how far it got before failing is not what it needs
         else:

@@ -107,6 +107,8 @@ def _allocator(allocator: rank_pb2.Allocator) -> AllocatorSample:
         retries=known(allocator, "retries"),
         ooms=known(allocator, "ooms"),
         turnover_bytes=known(allocator, "allocated_turnover_bytes"),
+        allocations=known(allocator, "allocations"),
+        frees=known(allocator, "frees"),
         new_peak_bytes=known(allocator, "new_peak_bytes"),
         high_bytes=known(allocator, "high_bytes"),
         low=_level(known(allocator, "low")),

@@ -13,16 +13,14 @@ from rankmem_collector.state.roster import Roster
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 
 EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
-OOM_FIRES_SECONDS = 300.0  # long enough for any scrape, and for Alertmanager to page
 
 
 class Job:
     def __init__(self, job_id: str, first: RankReport, at: float, thresholds: Thresholds) -> None:
-        self.job_id = job_id
+        self.job_id = job_id.replace("`", "'")  # the dashboards quote it in PromQL's raw strings, which nothing escapes
         self.uid: int | None = decode.known(first, "uid")
         self.user = first.user
         self.program = first.identity.program
-        self.launcher = first.identity.launcher
         self.account = first.identity.account
         self.namespace = first.identity.namespace
         self.run_ids: set[str] = set()
@@ -38,6 +36,11 @@ class Job:
         self._seconds = 0.0
         self._evaluated_seconds = -EVALUATE_SECONDS
         self._clock_offsets: dict[str, float] = {}
+
+    @property
+    def launcher(self) -> str:
+        """The first rank's: mp.spawn's parent may come before it."""
+        return next((process.identity.launcher for process in self.roster.latest()), "")
 
     def take_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> None:
         self.roster.settle()
@@ -88,6 +91,6 @@ class Job:
             self.alerts.resolve_conditions(at)
 
     def expire_oom(self, now: float, at: float) -> None:
-        if self._fresh_fatal and now - self._fatal_heard_at >= OOM_FIRES_SECONDS:
+        if self._fresh_fatal and now - self._fatal_heard_at >= self._thresholds.oom_fires_seconds:
             self._fresh_fatal = []
             self.alerts.resolve("OutOfMemory", at)

@@ -66,7 +66,7 @@ class NodeReport(_message.Message):
     def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census")
+    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,7 @@ class RankReport(_message.Message):
     OOMS_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
     CENSUS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     identity: _rank_pb2.Identity
     uid: int
     user: str
@@ -91,7 +92,8 @@ class RankReport(_message.Message):
     ooms: _containers.RepeatedCompositeFieldContainer[OomEvent]
     exit: Exit
     census: _rank_pb2.Census
-    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ...) -> None: ...
+    written_bytes: int
+    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ...) -> None: ...
 
 class RankCard(_message.Message):
     __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")

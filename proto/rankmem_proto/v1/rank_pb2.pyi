@@ -92,15 +92,17 @@ class Coordinate(_message.Message):
     def __init__(self, axis: _Optional[str] = ..., index: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("steps", "allocators")
+    __slots__ = ("steps", "allocators", "written_bytes")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ALLOCATORS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     steps: int
     allocators: _containers.RepeatedCompositeFieldContainer[Allocator]
-    def __init__(self, steps: _Optional[int] = ..., allocators: _Optional[_Iterable[_Union[Allocator, _Mapping]]] = ...) -> None: ...
+    written_bytes: int
+    def __init__(self, steps: _Optional[int] = ..., allocators: _Optional[_Iterable[_Union[Allocator, _Mapping]]] = ..., written_bytes: _Optional[int] = ...) -> None: ...
 
 class Allocator(_message.Message):
-    __slots__ = ("device", "gpu_uuid", "device_total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "retries", "ooms", "allocated_turnover_bytes", "reserved_turnover_bytes", "new_peak_bytes", "high_bytes", "low", "step_end")
+    __slots__ = ("device", "gpu_uuid", "device_total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "retries", "ooms", "allocated_turnover_bytes", "reserved_turnover_bytes", "allocations", "frees", "new_peak_bytes", "high_bytes", "low", "step_end")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     GPU_UUID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +114,8 @@ class Allocator(_message.Message):
     OOMS_FIELD_NUMBER: _ClassVar[int]
     ALLOCATED_TURNOVER_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_TURNOVER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATIONS_FIELD_NUMBER: _ClassVar[int]
+    FREES_FIELD_NUMBER: _ClassVar[int]
     NEW_PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     HIGH_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOW_FIELD_NUMBER: _ClassVar[int]
@@ -127,11 +131,13 @@ class Allocator(_message.Message):
     ooms: int
     allocated_turnover_bytes: int
     reserved_turnover_bytes: int
+    allocations: int
+    frees: int
     new_peak_bytes: int
     high_bytes: int
     low: Level
     step_end: Level
-    def __init__(self, device: _Optional[int] = ..., gpu_uuid: _Optional[str] = ..., device_total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., ooms: _Optional[int] = ..., allocated_turnover_bytes: _Optional[int] = ..., reserved_turnover_bytes: _Optional[int] = ..., new_peak_bytes: _Optional[int] = ..., high_bytes: _Optional[int] = ..., low: _Optional[_Union[Level, _Mapping]] = ..., step_end: _Optional[_Union[Level, _Mapping]] = ...) -> None: ...
+    def __init__(self, device: _Optional[int] = ..., gpu_uuid: _Optional[str] = ..., device_total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., ooms: _Optional[int] = ..., allocated_turnover_bytes: _Optional[int] = ..., reserved_turnover_bytes: _Optional[int] = ..., allocations: _Optional[int] = ..., frees: _Optional[int] = ..., new_peak_bytes: _Optional[int] = ..., high_bytes: _Optional[int] = ..., low: _Optional[_Union[Level, _Mapping]] = ..., step_end: _Optional[_Union[Level, _Mapping]] = ...) -> None: ...
 
 class Level(_message.Message):
     __slots__ = ("allocated_bytes", "stranded_bytes")
