@@ -1,4 +1,4 @@
-"""The page as one file, with its scripts and styles inside. Given jobs, it works offline; given none, it asks the API."""
+"""The page as one file, scripts and styles inside. Given jobs, it works offline; given none, it asks the API."""
 
 import base64
 import functools

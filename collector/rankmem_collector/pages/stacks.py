@@ -9,7 +9,7 @@ PARTS = {
     "gradients_bytes": "gradients",
     "optimizer_bytes": "optimizer state",
     "other_tensors_bytes": "other tensors",
-    "activations_bytes": "activations",
+    "activations_bytes": "activations, the rest",
     "tensors_bytes": "tensors",
     "process_bytes": "its process",
     "cached_bytes": "cached",

@@ -12,15 +12,15 @@ from rankmem_collector.pages.stacks import fullness, need_bytes
 Level = Literal["critical", "warning", "info", "unknown", "ok"]
 LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "unknown", "ok")
 _OUTCOMES: dict[str, tuple[Level, str]] = {
-    "running": ("ok", "Healthy"),
+    "running": ("ok", "No alerts"),
     "finished": ("ok", "Finished"),
     "oom": ("critical", "Out of memory"),
     "failed": ("warning", "Failed"),
     "ended": ("unknown", "Ended"),
     "unknown": ("unknown", "Not heard from"),
 }
+_RISKS = {"critical": "OOM imminent", "warning": "At risk"}
 _ALERTS = {
-    "OomRisk": "At risk",
     "RankImbalance": "Uneven ranks",
     "StageImbalance": "Uneven stages",
     "StrayContext": "Stray context",
@@ -110,7 +110,7 @@ def _of_running(job: Document, fullest: Document, firing: list[Document]) -> Ver
     etas = (each.get("eta_seconds") for each in job.get("ranks") or () if each.get("rank") == rank)
     return Verdict(
         _level(alert),
-        "Nearly full" if (name, alert.get("cause")) == ("OomRisk", "capacity") else _ALERTS.get(name, name),
+        _label(alert),
         _sentence(gist),
         _sentence("".join(rest)),
         fullest.get("rank") if rank is None else rank,
@@ -150,6 +150,13 @@ def _recalled(job: Document) -> str:
         return ""
     after = max(0, (alert.get("fired_at") or 0) - (job.get("started_at") or 0))
     return f"After {duration(after)}: {alert['summary']}"
+
+
+def _label(alert: Document) -> str:
+    name = str(alert.get("name"))
+    if name != "OomRisk":
+        return _ALERTS.get(name, name)
+    return "Nearly full" if alert.get("cause") == "capacity" else _RISKS.get(_level(alert), "Filling up")
 
 
 def _level(alert: Document) -> Level:

@@ -35,9 +35,8 @@ function bar(parts, { wholeBytes = sum(parts), hasLimit = false, isLabelled = tr
   );
 }
 
-function legend(ranks) {
+function legend(ranks, hasLimit = ranks.some((rank) => rank.headroom_bytes != null)) {
   const keys = Object.keys(PARTS).filter((key) => ranks.some((rank) => rank.stack[key]));
-  const hasLimit = ranks.some((rank) => rank.headroom_bytes != null);
   return h(
     "ul.legend",
     keys.map((key) => h("li", swatch(key), PARTS[key])),
@@ -58,7 +57,6 @@ function byStage(ranks) {
 
 function rankBars(job, ranks, chosen, notes) {
   const wholeBytes = Math.max(...ranks.map((rank) => sum(rank.stack)));
-  const hasStages = ranks.some((rank) => rank.pp_stage != null);
   const figures = (rank) => (wholeBytes ? [rank.need_bytes, rank.headroom_bytes] : [null, rank.host_bytes]);
   const row = (rank, index) => {
     const note = notes.get(rank.rank);
@@ -76,7 +74,7 @@ function rankBars(job, ranks, chosen, notes) {
   };
   const titles = ["peak", wholeBytes ? "headroom" : "host RAM"].map((title) => h("span.figure", title));
   return h(
-    `div.rank-rows${hasStages ? ".staged" : ""}`,
+    "div.rank-rows",
     h("div.rank-row.titles", h("span"), h("span"), h("span.figure", wholeBytes > 0 && size(wholeBytes)), titles),
     byStage(ranks).map(([stage, ofStage]) => h("div.stage", { "data-key": stage ?? "none" }, ofStage.map(row))),
   );

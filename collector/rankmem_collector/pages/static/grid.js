@@ -1,8 +1,6 @@
 // A large job at a glance: a cell for each rank, which fills as its headroom goes.
 "use strict";
 
-const SHADES = [0.5, 0.75, 0.9];
-
 function rankGrid(job, chosen, notes) {
   const cell = (rank) => {
     const note = notes.get(rank.rank);
@@ -10,7 +8,7 @@ function rankGrid(job, chosen, notes) {
     const share = isKnown ? rank.need_bytes / (rank.need_bytes + rank.headroom_bytes || 1) : 0;
     const said = [`rank ${rank.rank} on ${rank.node}`, isKnown && `${size(rank.headroom_bytes)} of headroom`, note?.text];
     return h(
-      `a.cell.shade-${SHADES.filter((shade) => share >= shade).length}${note ? `.noted.${note.level}` : ""}`,
+      note ? `a.cell.noted.${note.level}` : "a.cell",
       {
         href: link({ job: job.record_id, rank: rank.rank }),
         title: said.filter(Boolean).join(", "),

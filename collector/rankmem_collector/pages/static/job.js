@@ -14,7 +14,7 @@ function jobPage(job, chosen) {
   const oom = oomToExplain(job, chosen);
   return [
     verdictCard(job),
-    chosen && [ranksSection(job, chosen), timelineSection(job, chosen)],
+    chosen && rankSections(job, chosen),
     oom && postMortem(job, oom),
     alertsSection(job),
     settingsSection({ ...job.settings, ...oom?.settings }),
@@ -45,26 +45,20 @@ function verdictCard(job) {
   );
 }
 
-function ranksSection(job, chosen) {
+function rankSections(job, chosen) {
   const notes = rankNotes(job);
   const isLarge = job.ranks.length > BAR_LIMIT;
   const notable = new Set([...job.fullest_first.slice(0, FULLEST_SHOWN), job.verdict.rank, chosen.rank]);
   const ranks = isLarge ? job.ranks.filter((rank) => notable.has(rank.rank)) : job.ranks;
-  const hint = isLarge
-    ? "A cell is a rank, and fills as its headroom goes. Choose one to look closer."
-    : job.ranks.some((rank) => rank.headroom_bytes != null) &&
-      "Each bar is a card at its rank's peak. Headroom is what is cached or free, up to the limit.";
-  return section(
-    "ranks",
-    "Ranks",
-    hint,
-    isLarge && rankGrid(job, chosen, notes),
-    h(
-      "div.beside",
-      h("div", isLarge && h("h3", "The fullest"), rankBars(job, ranks, chosen, notes), legend(ranks)),
-      rankPanel(chosen),
-    ),
-  );
+  const hint =
+    ranks.some((rank) => rank.headroom_bytes != null) &&
+    "Each bar is a card at its rank's peak. Headroom is what is cached or free, up to the limit.";
+  const gridHint = "A cell is a rank, and fills as its headroom goes. Choose one to look closer.";
+  const bars = section("ranks", isLarge ? "The fullest" : "Ranks", hint, rankBars(job, ranks, chosen, notes), legend(ranks));
+  return [
+    isLarge && section("grid", "All ranks", gridHint, rankGrid(job, chosen, notes)),
+    h("div.beside", { "data-key": "beside" }, bars, rankPanel(chosen), timelineSection(job, chosen)),
+  ];
 }
 
 function alertsSection(job) {

@@ -11,7 +11,7 @@ function listPage({ jobs, total }, place) {
   const search = { type: "search", value: place.search, placeholder: "Find a job, user or program", "aria-label": "Find" };
   return [
     h("div.list-top", { "data-key": "top" }, h("h1", overview(live, jobs.length < total && !finished.length, place)), !SAVED && h("input", search)),
-    live.length > 0 && section("live", "Live", "Most at risk first. The bar is the fullest rank's card.", jobTable(live)),
+    live.length > 0 && section("live", "Live", "Most at risk first. The bar is the fullest rank's card.", jobTable(live), legend(live, false)),
     finished.length > 0 && section("finished", "Finished", !SAVED && "Newest first.", jobTable(finished)),
     jobs.length < total && h("p", { "data-key": "more" }, `${jobs.length} of ${count(total, "job")}. `, h("a", { href: more }, "Show more")),
     !total && h("p.quiet", { "data-key": "none" }, "No job matches."),

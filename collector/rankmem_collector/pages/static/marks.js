@@ -76,7 +76,7 @@ function drawMarks(plot, events, forecast) {
   }
   for (const { seconds, level, text } of events) {
     const x = point([seconds, 0])[0];
-    stroke([x, bbox.top], [x, bbox.top + bbox.height], colour(level), 1, level === "critical" ? [] : [3, 3]);
+    stroke([x, bbox.top], [x, bbox.top + bbox.height], colour(level), 1, text.startsWith("OOM") ? [] : [3, 3]);
     label(x, [`${SIGNS[level]} ${text}`, SIGNS[level]]);
   }
   ctx.restore();

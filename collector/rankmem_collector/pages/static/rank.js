@@ -46,8 +46,8 @@ function rankPanel(rank) {
   const otherCards = (rank.cards ?? []).filter((card) => card.gpu_uuid !== rank.gpu_uuid);
   const hasEta = rank.state === "live" && rank.eta_seconds != null;
   return h(
-    "aside.rank",
-    h("h3", `Rank ${rank.rank}`),
+    "section.rank",
+    h("h2", `Rank ${rank.rank}`),
     h("p.quiet", { title: rank.gpu_uuid }, place.filter(Boolean).join(" · ")),
     account(rank.stack),
     facts([
@@ -58,7 +58,8 @@ function rankPanel(rank) {
       ["host RAM", rank.host_bytes != null && size(rank.host_bytes)],
       ...otherCards.map((card) => [`also on GPU ${card.gpu_index ?? "?"}`, size(card.process_bytes ?? card.reserved_bytes)]),
       ["place", Object.entries(rank.coordinates ?? {}).map((pair) => pair.join(" ")).join(", ")],
-      ["state", [stateOf(rank), rank.steps && count(rank.steps, "step"), rank.probed === false && "no probe"].filter(Boolean).join(", ")],
+      ["steps", rank.steps?.toLocaleString("en")],
+      ["state", `${stateOf(rank) ?? "unknown"}${rank.probed === false ? ", no probe" : ""}`],
     ]),
   );
 }

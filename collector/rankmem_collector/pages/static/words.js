@@ -2,7 +2,7 @@
 "use strict";
 
 const [KIB, MIB, GIB] = [2 ** 10, 2 ** 20, 2 ** 30];
-const SIGNS = { critical: "✕", warning: "▲", info: "●", unknown: "?", ok: "✓" };
+const SIGNS = { critical: "◆", warning: "▲", info: "●", unknown: "?", ok: "✓" };
 
 function size(bytes) {
   if (bytes == null) return "–";

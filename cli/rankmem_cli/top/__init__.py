@@ -1,0 +1,1 @@
+"""`rankmem top`: live jobs and their ranks in a terminal."""

@@ -1,0 +1,85 @@
+"""The rows of top's two tables, fitted to a width. Only the rows that are in sight are ever drawn."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from rankmem_cli.top.cells import LEVEL_STYLES, Column, badge, bar, line, said, sized, time_left
+from rankmem_collector.history.records import Document
+
+NARROW, LEAST_BAR, MOST_BAR = 76, 6, 80
+
+
+class JobTable:
+    def __init__(self, rows: Sequence[Document], width: int, *, whole_names: bool = False) -> None:
+        is_narrow = width < NARROW
+        user = 0 if is_narrow else _widest((row["user"] for row in rows), "user", width // 10)
+        name = _widest((row["job_id"] for row in rows), "job", None if whole_names else max(width // 4, width - 70))
+        before = [Column("state", 16), Column("job", name), Column("user", user), Column("ranks", 5, True)]
+        self.columns = _around_bar(
+            before, "fullest card", [Column("headroom", 9, True), Column("OOM in", 7, True)], width
+        )
+
+    def line(self, row: Document, *, is_chosen: bool = False) -> Text:
+        verdict = row["verdict"]
+        cells = [
+            badge(verdict["level"], verdict["label"]),
+            *map(said, (row["job_id"], row["user"], row["rank_count"])),
+            bar(row["stack"], self.columns[4].width),
+            sized(row["headroom_bytes"]),
+            time_left(verdict["eta_seconds"], verdict["level"]),
+        ]
+        return line(self.columns, cells, is_chosen=is_chosen)
+
+
+class RankTable:
+    def __init__(self, job: Document, width: int, *, whole_names: bool = False) -> None:
+        ranks = job["ranks"]
+        self._whole_bytes = max((sum(rank["stack"].values()) for rank in ranks), default=0)
+        self._ran_out = {oom.get("rank") for oom in job.get("ooms") or () if oom.get("fatal")}
+        self._is_running = job["outcome"] == "running"
+        node = _widest((rank.get("node") for rank in ranks), "node", None if whole_names else width // 6)
+        before = [
+            Column("rank", _widest((rank.get("rank") for rank in ranks), "rank", None), True),
+            Column("stage", 5 if any(rank.get("pp_stage") is not None for rank in ranks) else 0, True),
+            Column("node", 0 if width < NARROW else node),
+            Column("GPU", 3 if self._whole_bytes else 0, True),
+        ]
+        last = "headroom" if self._whole_bytes else "host RAM"
+        after = [Column("peak", 9, True), Column(last, 9, True), Column("OOM in", 7, True)]
+        self.columns = _around_bar(before, "card at its peak", after, width)
+
+    def line(self, rank: Document, *, is_chosen: bool = False) -> Text:
+        cells = [
+            *map(said, (rank.get("rank"), rank.get("pp_stage"))),
+            _ending_of(said(rank.get("node")), self.columns[2].width),
+            said(rank.get("gpu_index")),
+            bar(rank["stack"], self.columns[4].width, self._whole_bytes),
+            sized(rank["need_bytes"]),
+            sized(rank.get("headroom_bytes" if self._whole_bytes else "host_bytes")),
+            self._fate(rank),
+        ]
+        return line(self.columns, cells, is_chosen=is_chosen)
+
+    def _fate(self, rank: Document) -> Text:
+        if rank.get("state") == "live":
+            return time_left(rank.get("eta_seconds") if self._is_running else None, rank.get("risk_severity"))
+        if rank.get("rank") in self._ran_out and rank.get("exit_status") != 0:
+            return Text("ran out", LEVEL_STYLES["critical"])
+        return said(rank.get("state"), "dim")
+
+
+def _widest(values: Iterable[object], title: str, most: int | None) -> int:
+    widest = max(map(cell_len, map(str, {title, *values})))
+    return widest if most is None else min(widest, max(most, len(title)))
+
+
+def _ending_of(name: Text, width: int) -> Text:
+    """Nodes differ at the end of their names."""
+    return name if len(name) <= width else Text(f"…{name.plain[len(name) - width + 1 :]}")
+
+
+def _around_bar(before: list[Column], title: str, after: list[Column], width: int) -> list[Column]:
+    left = width - 1 - sum(column.width + 1 for column in (*before, *after) if column.width)
+    return [*before, Column(title, min(left, MOST_BAR) if left >= LEAST_BAR else 0), *after]
