@@ -56,7 +56,7 @@ class CardSource:
     def summary(self) -> Cards:
         """How NVML is doing, and the cards as last read, with no holders."""
         if self._paused:
-            return Cards(state=machine_pb2.NVML_STATE_ABSENT, error="paused")
+            return Cards(state=machine_pb2.NVML_STATE_PAUSED, error="paused until `rankmem resume`")
         if self._reading is not None and time.monotonic() - (self._waiting_since or self._asked_at) > STUCK_SECONDS:
             return Cards(state=machine_pb2.NVML_STATE_STUCK, error="a call into the driver has not returned")
         cards = copy.deepcopy(self._latest)

@@ -125,5 +125,6 @@ def _command(process: psutil.Process) -> str:
     """Arguments can hold secrets, so only the program is kept, with its script if it is Python."""
     words = " ".join(process.cmdline()[:1]).split()[:1] or [process.name()]
     if "python" in os.path.basename(words[0]):
-        words += [word for word in process.cmdline()[1:3] if word.endswith(".py") and not word.startswith("-")][:1]
+        first = next((word for word in process.cmdline()[1:] if word in ("-c", "-m") or word[:1] != "-"), "")
+        words += [first] if first.endswith(".py") else []
     return " ".join(os.path.basename(word) for word in words).encode(errors="replace").decode()[:100]

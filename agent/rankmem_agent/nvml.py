@@ -16,6 +16,7 @@ from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
 
 _PID_LIMIT = 1 << 22
+_FORBIDDEN = (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_OPERATING_SYSTEM)  # by a device cgroup
 _NEEDS_A_NEW_PROCESS = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
@@ -25,28 +26,53 @@ class Nvml:
         self._known: dict[int, tuple[Any, Card]] = {}
 
     def read(self) -> Cards:
-        cards, errors = [], []
+        cards, errors = Cards(), []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                cards.append(self._read_card(index))
+                cards.cards.extend([_measured(handle, constants) for handle, constants in self._units(index)])
             except pynvml.NVMLError as error:
                 if error.value in _NEEDS_A_NEW_PROCESS:
                     raise
                 self._known.pop(index, None)
                 errors.append(f"GPU {index}: {error}")  # one lost card must not blank the node
-        return Cards(state=machine_pb2.NVML_STATE_OK, error="; ".join(errors), cards=cards)
+                cards.lost_cards += error.value not in _FORBIDDEN
+        cards.error = "; ".join(errors)
+        cards.state = machine_pb2.NVML_STATE_FAILED if errors and not cards.cards else machine_pb2.NVML_STATE_OK
+        return cards
 
-    def _read_card(self, index: int) -> Card:
+    def _units(self, index: int) -> list[tuple[Any, Card]]:
+        """What processes take memory from: the card, or else each of its MIG instances."""
         if index not in self._known:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-            self._known[index] = handle, Card(uuid=uuid, index=index, name=name)
-        handle, constants = self._known[index]
-        card = _memory(handle)
-        card.MergeFrom(constants)
-        card.holders.extend(_holders(handle, card.total_bytes or None))
-        card.changing = bool(card.holders) and _memory(handle).free_bytes != card.free_bytes
-        return card
+            self._known[index] = handle, _constants(handle, index)
+        handle, card = self._known[index]
+        # Instances are looked up afresh, since their handles are reused when they are made anew.
+        return [(each, _constants(each, index, card.uuid)) for each in _instances(handle)] or [(handle, card)]
+
+
+def _constants(handle: Any, index: int, parent_uuid: str = "") -> Card:
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Card(uuid=uuid, index=index, name=name, parent_uuid=parent_uuid)
+
+
+def _instances(handle: Any) -> list[Any]:
+    try:
+        mode, _ = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError:  # most cards have no MIG, and a sick one fails the next call too
+        return []
+    instances = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if mode == pynvml.NVML_DEVICE_MIG_ENABLE else 0):
+        with contextlib.suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):  # empty, or not ours
+            instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
+    return instances
+
+
+def _measured(handle: Any, constants: Card) -> Card:
+    card = _memory(handle)
+    card.MergeFrom(constants)
+    _add_holders(handle, card)
+    card.changing = bool(card.holders) and _memory(handle).free_bytes != card.free_bytes
+    return card
 
 
 def _memory(handle: Any) -> Card:
@@ -66,20 +92,23 @@ def _memory(handle: Any) -> Card:
     return Card(total_bytes=memory.total, used_bytes=memory.used, free_bytes=memory.free, driver_bytes=driver_bytes)
 
 
-def _holders(handle: Any, total_bytes: int | None) -> list[Holder]:
+def _add_holders(handle: Any, card: Card) -> None:
     """A process can be in several of NVML's lists, with the same bytes in each."""
     holders: dict[int, Holder] = {}
     for kind in ("Compute", "MPSCompute", "Graphics"):
-        for process in _listed(handle, kind):
+        processes = _listed(handle, kind)
+        card.holders_incomplete |= processes is None and kind == "Compute"  # many drivers lack the other two
+        for process in processes or ():
             used_bytes = process.usedGpuMemory or None  # None under WSL; 0 from some drivers inside containers
-            plausible = 0 < process.pid <= _PID_LIMIT and (used_bytes or 0) <= (total_bytes or 1 << 50)
-            if plausible:  # early R535 drivers garble every entry but the first
-                holder = Holder(pid=process.pid, used_bytes=used_bytes, graphics_only=kind == "Graphics")
-                holders.setdefault(process.pid, holder)
-    return list(holders.values())
+            if not 0 < process.pid <= _PID_LIMIT or (used_bytes or 0) > (card.total_bytes or 1 << 50):
+                card.holders_incomplete = True
+                break  # early R535 drivers garble every entry but the first, and garbage can look plausible
+            holder = Holder(pid=process.pid, used_bytes=used_bytes, graphics_only=kind == "Graphics")
+            holders.setdefault(process.pid, holder)
+    card.holders.extend(holders.values())
 
 
-def _listed(handle: Any, kind: str) -> list[Any]:
+def _listed(handle: Any, kind: str) -> list[Any] | None:
     for version in ("v3", "v3", "v2"):  # v3 twice: the list can grow between the binding's two calls
         call: Callable[[Any], list[Any]] | None = getattr(
             pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None
@@ -87,7 +116,7 @@ def _listed(handle: Any, kind: str) -> list[Any]:
         with contextlib.suppress(pynvml.NVMLError):
             if call is not None:
                 return call(handle)
-    return []
+    return None
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ LEAST_GAP_SECONDS = 0.02  # between cycles, however many OOMs a job catches
 async def observe(
     ranks: RankService, cards: CardSource, host: HostSource, interval_seconds: float
 ) -> AsyncIterator[Observation]:
-    due = time.monotonic()
+    due, of_host = time.monotonic(), Observation()
     while True:
         ranks.begin_cycle()
         observation = Observation(before_cards=await ranks.poll(), cards=await cards.read())
@@ -25,10 +25,10 @@ async def observe(
         observation.after_cards.extend(await ranks.poll(only_reserving=True))
         ranks.end_cycle()
         pids = ranks.pids() | {holder.pid for card in observation.cards.cards for holder in card.holders}
-        memory, processes = await asyncio.to_thread(host.read, pids)
-        observation.host.CopyFrom(memory)
-        observation.processes.extend(processes)
-        observation.oom_kills.update(await asyncio.to_thread(host.oom_kills))
+        with contextlib.suppress(OSError):  # a flood of connections has taken every descriptor until the next cycle
+            of_host = await asyncio.to_thread(_look_at, host, pids)
+        observation.MergeFrom(of_host)
+        observation.refusals.update(ranks.quotas.refusals)
         yield observation
 
         await asyncio.sleep(LEAST_GAP_SECONDS)
@@ -36,3 +36,8 @@ async def observe(
             due = max(due + interval_seconds, time.monotonic())
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(ranks.urgent.wait(), due - time.monotonic())
+
+
+def _look_at(host: HostSource, pids: set[int]) -> Observation:
+    memory, processes = host.read(pids)
+    return Observation(host=memory, processes=processes, oom_kills=host.oom_kills())

@@ -7,11 +7,12 @@ from rankmem_agent.model.placement import Placement, place, scene_of
 from rankmem_agent.model.rank import RankState
 from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankCard, RankReport
-from rankmem_proto.v1.machine_pb2 import Cards
+from rankmem_proto.v1.machine_pb2 import Card, Cards
 from rankmem_proto.v1.observation_pb2 import HostProcess, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import Identity
 
 PROBE_GRACE_SECONDS = 5.0  # NVML can list a rank before its probe has connected
+MPS_SERVER = "nvidia-cuda-mps-server"  # it holds a context for its clients, and is no job
 
 
 class NodeModel:
@@ -45,6 +46,7 @@ class NodeModel:
             at=observation.at,
             cards=self._cards,
             host=observation.host,
+            refusals=observation.refusals,
             ranks=[self._rank_report(rank, placements[key], now) for key, rank in self._ranks.items()],
         )
         self._ranks = {key: rank for key, rank in self._ranks.items() if rank.exit is None}
@@ -67,6 +69,7 @@ class NodeModel:
             f"{process.uid}-{pid}-{process.started_at:.0f}": process
             for pid in sorted(pids)
             if (process := self._processes.get(pid)) and self._relative(pid, probed) is None
+            if process.command != MPS_SERVER
         }
         self._strangers_since = {key: self._strangers_since.get(key, now) for key in strangers}
         for key, rank in self._ranks.items():
@@ -168,7 +171,7 @@ class NodeModel:
                 )
             )
         # A rank that is not among the holders is in another PID namespace, and one of the "others" may be itself.
-        if card is not None and own is not None and all(each.HasField("used_bytes") for each in card.holders):
+        if card is not None and own is not None and _is_accounted_for(card):
             rank_card.stray_bytes = rank_card.other_bytes = rank_card.sibling_bytes = 0
             for holder in card.holders:
                 owner = self._ranks.get(holder.process_id)
@@ -181,3 +184,7 @@ class NodeModel:
                 else:
                     rank_card.sibling_bytes += holder.used_bytes
         return rank_card
+
+
+def _is_accounted_for(card: Card) -> bool:
+    return not card.holders_incomplete and all(holder.HasField("used_bytes") for holder in card.holders)

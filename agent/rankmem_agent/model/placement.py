@@ -27,7 +27,7 @@ def place(rank: RankState, cards: Sequence[Card], now: float) -> list[Placement]
     placements = []
     for allocator in sorted(rank.allocators.values(), key=lambda state: -state.latest.reserved_bytes):
         uuid = _bare(allocator.latest.gpu_uuid)
-        card = unclaimed.pop(uuid, None) if uuid else _largest_held(unclaimed, held)
+        card = unclaimed.pop(uuid, None) or _largest_held(unclaimed, held, uuid)
         name = card.uuid if card else f"GPU-{uuid}" if uuid else f"device-{allocator.latest.device}"
         placements.append(Placement(name, card, held.get(name), allocator))
     placements += [
@@ -62,9 +62,14 @@ def _bare(uuid: str) -> str:
     return uuid.removeprefix("GPU-").removeprefix("MIG-")  # torch leaves the prefix off
 
 
-def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder]) -> Card | None:
-    """Before 2.5 torch gives no UUID, so the largest allocator goes with the card where the process holds most."""
-    candidates = [card for card in unclaimed.values() if card.uuid in held]
+def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder], parent_uuid: str) -> Card | None:
+    """Before 2.5 torch gives no UUID, and under MIG it may give that of the instance's parent.
+
+    The largest allocator then goes with the card or instance where the process holds most.
+    """
+    candidates = [
+        card for card in unclaimed.values() if card.uuid in held and parent_uuid in ("", _bare(card.parent_uuid))
+    ]
     card = max(candidates, key=lambda card: held[card.uuid].used_bytes, default=None)
     return unclaimed.pop(_bare(card.uuid)) if card else None
 

@@ -16,7 +16,7 @@ CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 
 class RankState:
     def __init__(self, identity: Identity, peer: Peer, *, unprobed: bool = False) -> None:
-        self.identity = identity
+        self.identity = _with_plain_job_id(identity)
         self.peer = peer
         self.unprobed = unprobed
         self.allocators: dict[int, AllocatorState] = {}
@@ -42,7 +42,7 @@ class RankState:
             self.exit = Exit(status=status)
             self.outcomes.exited(status)
         elif message.HasField("identity"):
-            self.identity.CopyFrom(message.identity)
+            self.identity = _with_plain_job_id(message.identity)
             self.identity.process_id = event.process_id
         elif message.HasField("sample"):
             self._add(message.sample, now)
@@ -81,3 +81,11 @@ class RankState:
             if allocator.device not in self.allocators:
                 self.allocators[allocator.device] = AllocatorState(allocator)
             self.allocators[allocator.device].add(allocator, now)
+
+
+def _with_plain_job_id(identity: Identity) -> Identity:
+    """A collector tells two owners of one id apart by `~uid`, so an id with a tilde could pass for another's."""
+    plain = Identity()
+    plain.CopyFrom(identity)
+    plain.job_id = identity.job_id.replace("~", "-")
+    return plain

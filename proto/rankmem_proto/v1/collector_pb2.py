@@ -16,7 +16,7 @@ from rankmem_proto.v1 import machine_pb2 as rankmem__proto_dot_v1_dot_machine__p
 from rankmem_proto.v1 import rank_pb2 as rankmem__proto_dot_v1_dot_rank__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rankmem_proto/v1/collector.proto\x12\nrankmem.v1\x1a\x1erankmem_proto/v1/machine.proto\x1a\x1brankmem_proto/v1/rank.proto\"\x9c\x01\n\x10\x43ollectorMessage\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x36\n\x05risks\x18\x02 \x03(\x0b\x32\'.rankmem.v1.CollectorMessage.RisksEntry\x1a>\n\nRisksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.rankmem.v1.Risk:\x02\x38\x01\"\xe5\x01\n\nNodeReport\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x19\n\x11monotonic_seconds\x18\x04 \x01(\x01\x12\n\n\x02\x61t\x18\x05 \x01(\x01\x12 \n\x05\x63\x61rds\x18\x06 \x01(\x0b\x32\x11.rankmem.v1.Cards\x12$\n\x04host\x18\x07 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12%\n\x05ranks\x18\x08 \x03(\x0b\x32\x16.rankmem.v1.RankReport\x12\x0f\n\x07leaving\x18\t \x01(\x08\"\xb1\x03\n\nRankReport\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.rankmem.v1.Identity\x12\x10\n\x03uid\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08unprobed\x18\x05 \x01(\x08\x12\x12\n\x05steps\x18\x06 \x01(\x04H\x02\x88\x01\x01\x12#\n\x05\x63\x61rds\x18\x07 \x03(\x0b\x32\x14.rankmem.v1.RankCard\x12\x17\n\nhost_bytes\x18\x08 \x01(\x04H\x03\x88\x01\x01\x12&\n\x06\x63group\x18\t \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12\"\n\x04ooms\x18\n \x03(\x0b\x32\x14.rankmem.v1.OomEvent\x12\x1e\n\x04\x65xit\x18\x0b \x01(\x0b\x32\x10.rankmem.v1.Exit\x12\"\n\x06\x63\x65nsus\x18\x0c \x01(\x0b\x32\x12.rankmem.v1.Census\x12\x1a\n\rwritten_bytes\x18\r \x01(\x04H\x04\x88\x01\x01\x42\x06\n\x04_uidB\x06\n\x04_pidB\x08\n\x06_stepsB\r\n\x0b_host_bytesB\x10\n\x0e_written_bytes\"\x8d\x03\n\x08RankCard\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\t\x12\x16\n\tgpu_index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\tallocator\x18\x03 \x01(\x0b\x32\x15.rankmem.v1.Allocator\x12\x1a\n\rprocess_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x1c\n\x0fnon_torch_bytes\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x1b\n\x0e\x63\x61pacity_bytes\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x18\n\x0bstray_bytes\x18\x07 \x01(\x04H\x04\x88\x01\x01\x12\x18\n\x0bother_bytes\x18\x08 \x01(\x04H\x05\x88\x01\x01\x12\x1a\n\rsibling_bytes\x18\t \x01(\x04H\x06\x88\x01\x01\x12\r\n\x05stray\x18\n \x01(\x08\x42\x0c\n\n_gpu_indexB\x10\n\x0e_process_bytesB\x12\n\x10_non_torch_bytesB\x11\n\x0f_capacity_bytesB\x0e\n\x0c_stray_bytesB\x0e\n\x0c_other_bytesB\x10\n\x0e_sibling_bytes\"\xb7\x01\n\x08OomEvent\x12\x1c\n\x03oom\x18\x01 \x01(\x0b\x32\x0f.rankmem.v1.Oom\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.rankmem.v1.Outcome\x12\'\n\trank_card\x18\x03 \x01(\x0b\x32\x14.rankmem.v1.RankCard\x12\x1e\n\x04\x63\x61rd\x18\x04 \x01(\x0b\x32\x10.rankmem.v1.Card\x12\x1e\n\x04kill\x18\x05 \x01(\x0e\x32\x10.rankmem.v1.Kill\"&\n\x04\x45xit\x12\x13\n\x06status\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_status*J\n\x04Kill\x12\x14\n\x10KILL_UNSPECIFIED\x10\x00\x12\x16\n\x12KILL_BY_OOM_KILLER\x10\x01\x12\x14\n\x10KILL_UNEXPLAINED\x10\x02*^\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_PENDING\x10\x01\x12\x12\n\x0eOUTCOME_CAUGHT\x10\x02\x12\x11\n\rOUTCOME_FATAL\x10\x03\x32V\n\x10\x43ollectorService\x12\x42\n\x06Report\x12\x16.rankmem.v1.NodeReport\x1a\x1c.rankmem.v1.CollectorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rankmem_proto/v1/collector.proto\x12\nrankmem.v1\x1a\x1erankmem_proto/v1/machine.proto\x1a\x1brankmem_proto/v1/rank.proto\"\x9c\x01\n\x10\x43ollectorMessage\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x36\n\x05risks\x18\x02 \x03(\x0b\x32\'.rankmem.v1.CollectorMessage.RisksEntry\x1a>\n\nRisksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.rankmem.v1.Risk:\x02\x38\x01\"\xce\x02\n\nNodeReport\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12\x19\n\x11monotonic_seconds\x18\x04 \x01(\x01\x12\n\n\x02\x61t\x18\x05 \x01(\x01\x12 \n\x05\x63\x61rds\x18\x06 \x01(\x0b\x32\x11.rankmem.v1.Cards\x12$\n\x04host\x18\x07 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12%\n\x05ranks\x18\x08 \x03(\x0b\x32\x16.rankmem.v1.RankReport\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x36\n\x08refusals\x18\n \x03(\x0b\x32$.rankmem.v1.NodeReport.RefusalsEntry\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xb1\x03\n\nRankReport\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.rankmem.v1.Identity\x12\x10\n\x03uid\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08unprobed\x18\x05 \x01(\x08\x12\x12\n\x05steps\x18\x06 \x01(\x04H\x02\x88\x01\x01\x12#\n\x05\x63\x61rds\x18\x07 \x03(\x0b\x32\x14.rankmem.v1.RankCard\x12\x17\n\nhost_bytes\x18\x08 \x01(\x04H\x03\x88\x01\x01\x12&\n\x06\x63group\x18\t \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12\"\n\x04ooms\x18\n \x03(\x0b\x32\x14.rankmem.v1.OomEvent\x12\x1e\n\x04\x65xit\x18\x0b \x01(\x0b\x32\x10.rankmem.v1.Exit\x12\"\n\x06\x63\x65nsus\x18\x0c \x01(\x0b\x32\x12.rankmem.v1.Census\x12\x1a\n\rwritten_bytes\x18\r \x01(\x04H\x04\x88\x01\x01\x42\x06\n\x04_uidB\x06\n\x04_pidB\x08\n\x06_stepsB\r\n\x0b_host_bytesB\x10\n\x0e_written_bytes\"\x8d\x03\n\x08RankCard\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\t\x12\x16\n\tgpu_index\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\tallocator\x18\x03 \x01(\x0b\x32\x15.rankmem.v1.Allocator\x12\x1a\n\rprocess_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x1c\n\x0fnon_torch_bytes\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x1b\n\x0e\x63\x61pacity_bytes\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x18\n\x0bstray_bytes\x18\x07 \x01(\x04H\x04\x88\x01\x01\x12\x18\n\x0bother_bytes\x18\x08 \x01(\x04H\x05\x88\x01\x01\x12\x1a\n\rsibling_bytes\x18\t \x01(\x04H\x06\x88\x01\x01\x12\r\n\x05stray\x18\n \x01(\x08\x42\x0c\n\n_gpu_indexB\x10\n\x0e_process_bytesB\x12\n\x10_non_torch_bytesB\x11\n\x0f_capacity_bytesB\x0e\n\x0c_stray_bytesB\x0e\n\x0c_other_bytesB\x10\n\x0e_sibling_bytes\"\xb7\x01\n\x08OomEvent\x12\x1c\n\x03oom\x18\x01 \x01(\x0b\x32\x0f.rankmem.v1.Oom\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.rankmem.v1.Outcome\x12\'\n\trank_card\x18\x03 \x01(\x0b\x32\x14.rankmem.v1.RankCard\x12\x1e\n\x04\x63\x61rd\x18\x04 \x01(\x0b\x32\x10.rankmem.v1.Card\x12\x1e\n\x04kill\x18\x05 \x01(\x0e\x32\x10.rankmem.v1.Kill\"&\n\x04\x45xit\x12\x13\n\x06status\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_status*J\n\x04Kill\x12\x14\n\x10KILL_UNSPECIFIED\x10\x00\x12\x16\n\x12KILL_BY_OOM_KILLER\x10\x01\x12\x14\n\x10KILL_UNEXPLAINED\x10\x02*^\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_PENDING\x10\x01\x12\x12\n\x0eOUTCOME_CAUGHT\x10\x02\x12\x11\n\rOUTCOME_FATAL\x10\x03\x32V\n\x10\x43ollectorService\x12\x42\n\x06Report\x12\x16.rankmem.v1.NodeReport\x1a\x1c.rankmem.v1.CollectorMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,24 +25,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_COLLECTORMESSAGE_RISKSENTRY']._options = None
   _globals['_COLLECTORMESSAGE_RISKSENTRY']._serialized_options = b'8\001'
-  _globals['_KILL']._serialized_start=1562
-  _globals['_KILL']._serialized_end=1636
-  _globals['_OUTCOME']._serialized_start=1638
-  _globals['_OUTCOME']._serialized_end=1732
+  _globals['_NODEREPORT_REFUSALSENTRY']._options = None
+  _globals['_NODEREPORT_REFUSALSENTRY']._serialized_options = b'8\001'
+  _globals['_KILL']._serialized_start=1667
+  _globals['_KILL']._serialized_end=1741
+  _globals['_OUTCOME']._serialized_start=1743
+  _globals['_OUTCOME']._serialized_end=1837
   _globals['_COLLECTORMESSAGE']._serialized_start=110
   _globals['_COLLECTORMESSAGE']._serialized_end=266
   _globals['_COLLECTORMESSAGE_RISKSENTRY']._serialized_start=204
   _globals['_COLLECTORMESSAGE_RISKSENTRY']._serialized_end=266
   _globals['_NODEREPORT']._serialized_start=269
-  _globals['_NODEREPORT']._serialized_end=498
-  _globals['_RANKREPORT']._serialized_start=501
-  _globals['_RANKREPORT']._serialized_end=934
-  _globals['_RANKCARD']._serialized_start=937
-  _globals['_RANKCARD']._serialized_end=1334
-  _globals['_OOMEVENT']._serialized_start=1337
-  _globals['_OOMEVENT']._serialized_end=1520
-  _globals['_EXIT']._serialized_start=1522
-  _globals['_EXIT']._serialized_end=1560
-  _globals['_COLLECTORSERVICE']._serialized_start=1734
-  _globals['_COLLECTORSERVICE']._serialized_end=1820
+  _globals['_NODEREPORT']._serialized_end=603
+  _globals['_NODEREPORT_REFUSALSENTRY']._serialized_start=556
+  _globals['_NODEREPORT_REFUSALSENTRY']._serialized_end=603
+  _globals['_RANKREPORT']._serialized_start=606
+  _globals['_RANKREPORT']._serialized_end=1039
+  _globals['_RANKCARD']._serialized_start=1042
+  _globals['_RANKCARD']._serialized_end=1439
+  _globals['_OOMEVENT']._serialized_start=1442
+  _globals['_OOMEVENT']._serialized_end=1625
+  _globals['_EXIT']._serialized_start=1627
+  _globals['_EXIT']._serialized_end=1665
+  _globals['_COLLECTORSERVICE']._serialized_start=1839
+  _globals['_COLLECTORSERVICE']._serialized_end=1925
 # @@protoc_insertion_point(module_scope)

@@ -44,7 +44,14 @@ class CollectorMessage(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., risks: _Optional[_Mapping[str, _rank_pb2.Risk]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving")
+    __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving", "refusals")
+    class RefusalsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NODE_FIELD_NUMBER: _ClassVar[int]
     AGENT_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +61,7 @@ class NodeReport(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
     node: str
     agent_id: str
     sequence: int
@@ -63,7 +71,8 @@ class NodeReport(_message.Message):
     host: _machine_pb2.HostMemory
     ranks: _containers.RepeatedCompositeFieldContainer[RankReport]
     leaving: bool
-    def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
+    refusals: _containers.ScalarMap[str, int]
+    def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ..., refusals: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class RankReport(_message.Message):
     __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes")

@@ -14,6 +14,7 @@ class NvmlState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NVML_STATE_FAILED: _ClassVar[NvmlState]
     NVML_STATE_STUCK: _ClassVar[NvmlState]
     NVML_STATE_STARTING: _ClassVar[NvmlState]
+    NVML_STATE_PAUSED: _ClassVar[NvmlState]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -27,23 +28,26 @@ NVML_STATE_ABSENT: NvmlState
 NVML_STATE_FAILED: NvmlState
 NVML_STATE_STUCK: NvmlState
 NVML_STATE_STARTING: NvmlState
+NVML_STATE_PAUSED: NvmlState
 ROLE_UNSPECIFIED: Role
 ROLE_RANK: Role
 ROLE_STRAY: Role
 ROLE_OTHER: Role
 
 class Cards(_message.Message):
-    __slots__ = ("state", "error", "cards")
+    __slots__ = ("state", "error", "cards", "lost_cards")
     STATE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
+    LOST_CARDS_FIELD_NUMBER: _ClassVar[int]
     state: NvmlState
     error: str
     cards: _containers.RepeatedCompositeFieldContainer[Card]
-    def __init__(self, state: _Optional[_Union[NvmlState, str]] = ..., error: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+    lost_cards: int
+    def __init__(self, state: _Optional[_Union[NvmlState, str]] = ..., error: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., lost_cards: _Optional[int] = ...) -> None: ...
 
 class Card(_message.Message):
-    __slots__ = ("uuid", "index", "name", "total_bytes", "used_bytes", "free_bytes", "driver_bytes", "holders", "changing")
+    __slots__ = ("uuid", "index", "name", "total_bytes", "used_bytes", "free_bytes", "driver_bytes", "holders", "changing", "parent_uuid", "holders_incomplete")
     UUID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +57,8 @@ class Card(_message.Message):
     DRIVER_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     CHANGING_FIELD_NUMBER: _ClassVar[int]
+    PARENT_UUID_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     index: int
     name: str
@@ -62,7 +68,9 @@ class Card(_message.Message):
     driver_bytes: int
     holders: _containers.RepeatedCompositeFieldContainer[Holder]
     changing: bool
-    def __init__(self, uuid: _Optional[str] = ..., index: _Optional[int] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., changing: bool = ...) -> None: ...
+    parent_uuid: str
+    holders_incomplete: bool
+    def __init__(self, uuid: _Optional[str] = ..., index: _Optional[int] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., changing: bool = ..., parent_uuid: _Optional[str] = ..., holders_incomplete: bool = ...) -> None: ...
 
 class Holder(_message.Message):
     __slots__ = ("pid", "used_bytes", "graphics_only", "role", "process_id", "job_id", "uid", "user", "command")

@@ -8,8 +8,15 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Observation(_message.Message):
-    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes", "oom_kills")
+    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes", "oom_kills", "refusals")
     class OomKillsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class RefusalsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +31,7 @@ class Observation(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
     OOM_KILLS_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
     monotonic_seconds: float
     at: float
     before_cards: _containers.RepeatedCompositeFieldContainer[RankEvent]
@@ -32,7 +40,8 @@ class Observation(_message.Message):
     host: _machine_pb2.HostMemory
     processes: _containers.RepeatedCompositeFieldContainer[HostProcess]
     oom_kills: _containers.ScalarMap[str, int]
-    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ..., oom_kills: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    refusals: _containers.ScalarMap[str, int]
+    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ..., oom_kills: _Optional[_Mapping[str, int]] = ..., refusals: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class RankEvent(_message.Message):
     __slots__ = ("process_id", "peer", "message", "departure")
