@@ -18,12 +18,14 @@ class Loop:
         self.peak_bytes = 0
         self._records = Series("growth")  # the largest swing so far
         self._swings = Staircase()  # negated, so that it gives the largest swing since any moment
+        self._strandings = Staircase()  # likewise
         self._last: tuple[int, int, Moment] | None = None  # floor, peak, and when
         self._exact_peaks = 0  # rises with each sample whose peak is exact, and falls with each other
 
     def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, card_bytes: int) -> None:
         self.floor.add(floor.allocated_bytes, now, card_bytes)
         self.pinned.add(floor.allocated_bytes + (floor.stranded_bytes or 0), now, card_bytes)
+        self._strandings.add(-(floor.stranded_bytes or 0), now)
         if now.steps is None and self.floor.rise and not _is_looping(self.floor.rise):
             self.floor.rise = None
         self._exact_peaks = (
@@ -45,11 +47,12 @@ class Loop:
     def swing_bytes(self, since_seconds: float) -> int:
         return -self._swings.least_since(since_seconds)
 
-    def stranded_bytes(self, since_seconds: float) -> tuple[int, int]:
-        """What was stranded then, and what has been since."""
+    def stranded_bytes(self, since_seconds: float) -> tuple[int, int, int]:
+        """What was stranded then, what has been since, and how much more it was at its worst."""
         floor, pinned = self.floor.staircase, self.pinned.staircase
         before_bytes = max(0, pinned.least_since(since_seconds) - floor.least_since(since_seconds))
-        return before_bytes, max(0, pinned.crest_bytes - floor.crest_bytes - before_bytes)
+        now_bytes, worst_bytes = pinned.crest_bytes - floor.crest_bytes, -self._strandings.least_since(since_seconds)
+        return before_bytes, max(0, now_bytes - before_bytes), max(0, worst_bytes - now_bytes)
 
     def _is_growth(self, rise: Rise) -> bool:
         """Random lengths set records too, and so does a sampler that drifts into the peak. Both do so rarely."""

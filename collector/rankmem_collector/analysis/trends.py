@@ -95,9 +95,9 @@ class CardTrends:
         slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * card_bytes))
         if floor is loop.pinned and floor.rise:
             # Blocks that were split from the start serve every step, unless the leak is moving into them.
-            before_bytes, since_bytes = loop.stranded_bytes(floor.rise.stairs[0].since.seconds)
+            before_bytes, since_bytes, worse_bytes = loop.stranded_bytes(floor.rise.stairs[0].since.seconds)
             need_bytes += since_bytes
-            slack_bytes = min(before_bytes, since_bytes)
+            slack_bytes = min(before_bytes, since_bytes) + worse_bytes
         fresh_bytes = max(0, loop.peak_bytes - loop.floor.staircase.level_bytes - swing_bytes)
         library = self._non_torch.rise is not None and self._non_torch.rise.grown_bytes >= LIBRARY_SHARE * card_bytes
         held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes  # it cannot use torch's cache

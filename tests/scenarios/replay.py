@@ -1,0 +1,39 @@
+"""Plays a recording through the agent's model and the collector's state, with no sockets in between."""
+
+import functools
+from dataclasses import dataclass
+
+from rankmem_agent import recording
+from rankmem_agent.model.node import NodeModel
+from rankmem_collector.analysis.risk import risks
+from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.documents import job_document
+from rankmem_collector.state.fleet import Fleet
+from scenarios.catalogue import recording_of
+
+
+@dataclass
+class Played:
+    job: dict
+    etas: list[tuple[float, int, float | None]]  # wall time, rank, seconds left
+    trend_began_at: dict[int, float]  # by rank
+
+
+@functools.cache
+def observations_of(name):
+    return recording.read(recording_of(name))
+
+
+def replay(observations, job_id):
+    model, fleet = NodeModel("node-1"), Fleet(Thresholds(), clock=lambda: 0.0)
+    etas, began_at = [], {}
+    for observation in observations:
+        fleet.ingest(model.report(observation))
+        for job in (job for job in fleet.jobs() if job.job_id == job_id):
+            for process in job.roster.live.values():
+                worst = max(risks(process.track, fleet.thresholds), key=lambda risk: risk.urgency, default=None)
+                etas.append((observation.at, process.number, worst and worst.eta_seconds))
+                if worst:
+                    began_at.setdefault(process.number, observation.at - worst.forecast.main.seconds)
+    (job,) = (job for job in fleet.jobs() if job.job_id == job_id)
+    return Played(job_document(job, fleet), etas, began_at)
