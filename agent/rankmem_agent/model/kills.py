@@ -11,13 +11,16 @@ class KillLedger:
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._unclaimed: dict[str, list[float]] = {}  # when each kill was seen
+        self._looked_at = 0.0
 
     def update(self, counts: Mapping[str, int], now: float) -> None:
         for name, number in counts.items():
             fresh = min(number - self._counts.get(name, number), UNCLAIMED_LIMIT)
             self._unclaimed[name] = self._unclaimed.get(name, []) + [now] * fresh
         self._counts = dict(counts)
-        recent = {name: [at for at in times if now - at <= DYING_SECONDS] for name, times in self._unclaimed.items()}
+        # By the last look and not this one: a death in between is heard of only now, however long the gap was.
+        since, self._looked_at = self._looked_at - DYING_SECONDS, now
+        recent = {name: [at for at in times if at > since] for name, times in self._unclaimed.items()}
         self._unclaimed = {name: times for name, times in recent.items() if times}
 
     def claim(self, counters: Sequence[str]) -> bool:
