@@ -1,30 +1,48 @@
-"""Passes questions from the agent's socket on to the collector, narrowed to the caller's own jobs."""
+"""Passes questions from the agent's socket on to the collectors, narrowed to the caller's own jobs."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from rankmem_agent import peers
+from rankmem_agent.threads import in_own_thread
+from rankmem_agent.uplink import Uplink
 from rankmem_proto import rpc
+from rankmem_proto.asking import UnreachableError, ask_all
 
 TIMEOUT_SECONDS = 20.0
+QUESTIONS_AT_ONCE = 4  # for each user
 OPEN_TO_ALL = {"Describe"}  # any other question, however new, is narrowed or fails
 
 
-def query_relay(collector: grpc.aio.Channel) -> grpc.GenericRpcHandler:
+def query_relay(uplink: Uplink) -> grpc.GenericRpcHandler:
+    turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(QUESTIONS_AT_ONCE))
+
+    async def ask(uid: int | None, method: str, request: Any) -> Any:
+        members = await uplink.members()
+        await turns[uid].acquire()
+        answer = asyncio.ensure_future(
+            in_own_thread(lambda: ask_all(members, uplink.trust, method, request, TIMEOUT_SECONDS))
+        )
+        # A caller that hangs up does not stop the thread, so the turn lasts as long as that does.
+        answer.add_done_callback(lambda _: turns[uid].release())
+        return await asyncio.shield(answer)
+
     def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:
         async def forward(request: Any, context: Any) -> Any:
+            peer = peers.identify(context)
             if method not in OPEN_TO_ALL:
-                peer = peers.identify(context)
                 if not peer.HasField("uid"):
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the agent cannot tell which user is asking")
                 if peer.uid != 0:
                     request.uid = peer.uid
             try:
-                return await rpc.caller(collector, rpc.QUERY_SERVICE, method)(request, timeout=TIMEOUT_SECONDS)
-            except grpc.aio.AioRpcError as error:
-                await context.abort(error.code(), "the agent cannot reach its collector")
+                return await ask(peer.uid if peer.HasField("uid") else None, method, request)
+            except UnreachableError as error:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, f"the agent cannot reach its collector: {error}")
 
         return forward
 

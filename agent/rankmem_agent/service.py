@@ -9,17 +9,22 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from rankmem_agent.cards import CardSource
 from rankmem_agent.cgroups import Cgroups
+from rankmem_agent.control import control_service
 from rankmem_agent.host import HostSource
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.observer import observe
 from rankmem_agent.rank_service import RankService
 from rankmem_agent.relay import query_relay
+from rankmem_agent.spool import Spool
 from rankmem_agent.uplink import Uplink
 from rankmem_proto import channels
-from rankmem_proto.address import SetupError
+from rankmem_proto.address import Address, SetupError, look_up
+from rankmem_proto.members import Directory, Resolver
+from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport
 from rankmem_proto.v1.observation_pb2 import Observation
@@ -65,16 +70,37 @@ class Agent:
 
 
 @contextlib.asynccontextmanager
-async def linked_agent(node: str, collector: str) -> AsyncIterator[Agent]:
-    async with channels.async_channel(collector) as channel:
-        uplink = Uplink(channel, collector)
+async def linked_agent(
+    node: str,
+    collectors: str,
+    trust: ClientTrust = NO_CREDENTIALS,
+    *,
+    data_dir: Path | None = None,
+    resolver: Resolver = look_up,
+) -> AsyncIterator[Agent]:
+    """`collectors` is a list as `--collector` takes it. With no `data_dir`, OOMs wait in memory alone."""
+    listed = Address.parse_list(collectors)
+    trust.check(listed)
+    async with contextlib.AsyncExitStack() as stack:
+        if spool := _spool(data_dir, node) if data_dir else None:
+            stack.callback(spool.close)
+        uplink = Uplink(Directory(listed, resolver), trust, spool)
         sending = asyncio.create_task(uplink.run())
-        try:
-            yield Agent(node, uplink)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(uplink.drained(), FLUSH_SECONDS)
-        finally:
-            sending.cancel()
+        stack.push_async_callback(asyncio.wait, [sending])
+        stack.callback(sending.cancel)
+        yield Agent(node, uplink)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(uplink.drained(), FLUSH_SECONDS)
+
+
+def _spool(data_dir: Path, node: str) -> Spool | None:
+    folder = data_dir / f"spool-{quote(node, safe='')[:200]}"  # nodes can share a home folder
+    try:
+        return Spool(folder)
+    except OSError as error:
+        reason = "another agent is using it" if isinstance(error, BlockingIOError) else error.strerror
+        log.warning("cannot use %s: %s; OOMs wait in memory alone", folder, reason)
+        return None
 
 
 @contextlib.asynccontextmanager
@@ -82,19 +108,18 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
     """Opens the ranks' socket and NVML, and yields what they show."""
     ranks, cards = RankService(), CardSource()
     uplink.on_risks = ranks.warn
-    server = channels.new_server(
-        ranks.handlers(), query_relay(uplink.channel), message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES
-    )
     _claim(settings.socket_path)
-    server.add_insecure_port(channels.unix_target(settings.socket_path))
-    settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
-    await server.start()
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(cards.close)
+        stack.callback(ranks.close)
+        handlers = ranks.handlers(), query_relay(uplink), control_service(cards)
+        server = await stack.enter_async_context(
+            channels.serving(*handlers, message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES)
+        )
+        server.add_insecure_port(channels.unix_target(settings.socket_path))
+        settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
+        await server.start()
         yield observe(ranks, cards, HostSource(settings.node, Cgroups()), settings.interval_seconds)
-    finally:
-        await server.stop(None)
-        ranks.close()
-        await cards.close()
 
 
 def _claim(path: Path) -> None:

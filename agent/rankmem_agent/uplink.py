@@ -1,101 +1,99 @@
-"""The agent's stream to a collector. Reports are kept until they are acknowledged."""
+"""The agent's way to its collectors: a link to each, one backlog, and one voice towards the ranks."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
-import grpc
-
-from rankmem_proto import rpc
+from rankmem_agent.backlog import Backlog
+from rankmem_agent.link import Link
+from rankmem_agent.spool import Spool
+from rankmem_agent.threads import in_own_thread
+from rankmem_proto.members import Directory, Member
+from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.collector_pb2 import NodeReport
 from rankmem_proto.v1.rank_pb2 import Risk
 
 log = logging.getLogger(__name__)
 
-BUFFERED_REPORTS = 600  # ten minutes at the usual pace
-BUFFERED_REPORTS_WITH_EVENTS = 3000
-RETRY_SECONDS = 0.5
+LOOK_UP_SECONDS, ANXIOUS_LOOK_UP_SECONDS = 30.0, 3.0  # the second while some collector is down
 
 
 class Uplink:
-    def __init__(self, channel: grpc.aio.Channel, target: str) -> None:
-        self.channel = channel
+    def __init__(self, directory: Directory, trust: ClientTrust, spool: Spool | None) -> None:
+        self.trust = trust
         self.on_risks: Callable[[Mapping[str, Risk]], None] = lambda risks: None
-        self._report = rpc.caller(channel, rpc.COLLECTOR_SERVICE, "Report")
-        self._target = target
+        self._directory = directory
+        self._backlog = Backlog(spool)
+        self._links: dict[Member, tuple[Link, asyncio.Task[None]]] = {}
         self._agent_id = secrets.token_hex(8)
         self._sequence = 0
-        self._waiting: OrderedDict[int, NodeReport] = OrderedDict()
-        self._added = asyncio.Event()
-        self._emptied = asyncio.Event()
-        self._emptied.set()
-        self._connected: bool | None = None
+        self._told: dict[str, Risk | None] = {}  # for each of the node's processes
+        self._changed = asyncio.Event()
+
+    async def members(self) -> list[Member]:
+        await self._until(lambda: bool(self._links))
+        return list(self._links)
 
     def send(self, report: NodeReport) -> None:
         self._sequence += 1
         report.agent_id, report.sequence = self._agent_id, self._sequence
-        self._waiting[self._sequence] = report
-        if len(self._waiting) > BUFFERED_REPORTS:
-            self._shed()
-        self._emptied.clear()
-        self._added.set()
+        self._told = {rank.identity.process_id: self._told.get(rank.identity.process_id) for rank in report.ranks}
+        self._backlog.add(report)
+        for link, _ in self._links.values():
+            link.added.set()
 
     async def drained(self) -> None:
-        await self._emptied.wait()
+        await self._until(lambda: bool(self._links) and next(self._backlog.unacknowledged(), None) is None)
 
     async def run(self) -> None:
-        while True:
-            call = self._report()
-            writer = asyncio.create_task(self._write(call))
-            try:
-                async for message in call:
-                    self._acknowledged(message.sequence)
-                    self.on_risks(message.risks)
-            except grpc.aio.AioRpcError as error:
-                self._failed(error)
-            finally:
-                writer.cancel()
-                call.cancel()
-            await asyncio.sleep(RETRY_SECONDS)
-
-    async def _write(self, call: "grpc.aio.StreamStreamCall[NodeReport, object]") -> None:
-        written = 0
-        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):  # the reader says why
+        try:
             while True:
-                self._added.clear()
-                for report in [report for sequence, report in self._waiting.items() if sequence > written]:
-                    await call.write(report)
-                    written = report.sequence
-                await self._added.wait()
+                self._follow(await in_own_thread(self._directory.members))
+                await asyncio.sleep(ANXIOUS_LOOK_UP_SECONDS)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    one_is_down = self._until(lambda: any(link.is_down for link, _ in self._links.values()))
+                    await asyncio.wait_for(one_is_down, LOOK_UP_SECONDS - ANXIOUS_LOOK_UP_SECONDS)
+        finally:
+            tasks = [task for _, task in self._links.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _acknowledged(self, sequence: int) -> None:
-        if not self._connected:
-            log.info("reporting to the collector at %s", self._target)
-            self._connected = True
-        while self._waiting and next(iter(self._waiting)) <= sequence:
-            self._waiting.popitem(last=False)
-        if not self._waiting:
-            self._emptied.set()
+    def _follow(self, members: list[Member]) -> None:
+        if set(members) == set(self._links):
+            return
+        if self._links:
+            log.info("the collectors are now %s", ", ".join(str(member.address or member.key) for member in members))
+        for gone in set(self._links) - set(members):
+            self._links.pop(gone)[1].cancel()
+        self._backlog.set_collectors(frozenset(member.key for member in members))
+        for member in members:
+            if member not in self._links:
+                link = Link(member, self.trust, self._backlog, self._link_changed)
+                self._links[member] = link, asyncio.create_task(link.run())
+        self._changed.set()
 
-    def _failed(self, error: grpc.aio.AioRpcError) -> None:
-        if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED) and self._waiting:
-            log.warning("the collector refused a report: %s", error.details())
-            self._acknowledged(next(iter(self._waiting)))  # sending it again would block all behind it
-        elif self._connected is not False:
-            log.warning("cannot reach the collector at %s; keeping reports until it answers", self._target)
-            self._connected = False
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
 
-    def _shed(self) -> None:
-        """Drops the oldest report that holds only samples. OOMs and exits go last."""
-        plain = (
-            sequence
-            for sequence, report in self._waiting.items()
-            if sequence != self._sequence and not any(rank.ooms or rank.HasField("exit") for rank in report.ranks)
-        )
-        if (oldest := next(plain, None)) is not None:
-            del self._waiting[oldest]
-        elif len(self._waiting) > BUFFERED_REPORTS_WITH_EVENTS:
-            self._waiting.popitem(last=False)
+    def _link_changed(self) -> None:
+        for process, told in self._told.items():
+            views = [link.risks[process] for link, _ in self._links.values() if process in link.risks]
+            self._told[process] = _to_tell(told, views)
+        self.on_risks({process: risk for process, risk in self._told.items() if risk})
+        self._changed.set()
+
+
+def _to_tell(told: Risk | None, views: list[Risk | None]) -> Risk | None:
+    """The loudest of the replicas' warnings. Between equals it stays with the one that the rank has had."""
+    if not views:
+        return told
+    return max(
+        filter(None, views),
+        key=lambda risk: (risk.severity == "critical", told is not None and risk.id == told.id),
+        default=None,
+    )

@@ -1,29 +1,33 @@
-"""Asks a collector about jobs, directly or through the agent's socket."""
+"""Asks collectors about jobs, directly or through the agent's socket."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
 from rankmem_proto import channels, rpc
-from rankmem_proto.address import SetupError
+from rankmem_proto.address import Address
+from rankmem_proto.asking import UnreachableError, ask_all
 from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.members import Directory
+from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsRequest, RecordRequest, RecordsRequest
+
+__all__ = ["Client", "UnreachableError"]
 
 HISTORY_SECONDS = 30.0
 
 
-class UnreachableError(SetupError):
-    pass
-
-
 class Client:
-    def __init__(self, *, collector: str | None = None, socket_path: str | None = None) -> None:
-        self._socket_path = socket_path
-        self._target = collector or channels.unix_target(socket_path or "")
-        self._name = f"the collector at {collector}" if collector else f"the agent at {socket_path}"
+    def __init__(
+        self, *, collector: str | None = None, trust: ClientTrust = NO_CREDENTIALS, socket_path: str = ""
+    ) -> None:
+        """`collector` is a list as `--collector` takes it. They are all asked, and answer as one."""
+        self._socket_path, self._trust = socket_path, trust
+        self._directory = None
+        if collector:
+            trust.check(listed := Address.parse_list(collector))
+            self._directory = Directory(listed)
 
     def describe(self, timeout_seconds: float = 2.0) -> Description:
         description: Description = self._ask("Describe", DescribeRequest(), timeout_seconds)
@@ -41,19 +45,17 @@ class Client:
         return json.loads(reply.job) if reply.job else None, reply.problem
 
     def _ask(self, method: str, request: object, timeout_seconds: float) -> Any:
+        if self._directory:
+            return ask_all(self._directory.members(), self._trust, method, request, timeout_seconds)
+        silence = f"the agent at {self._socket_path} does not answer"
         try:
-            with self._credentials() as metadata, channels.blocking_channel(self._target) as channel:
+            with (
+                proof_of_identity(self._socket_path) as metadata,
+                channels.blocking_channel(channels.unix_target(self._socket_path)) as channel,
+            ):
                 return rpc.caller(channel, rpc.QUERY_SERVICE, method)(request, timeout_seconds, metadata)
         except grpc.RpcError as error:
-            relayed = self._socket_path and (error.details() or "").startswith("the agent")
-            raise UnreachableError(error.details() if relayed else f"{self._name} does not answer") from None
+            relayed = (error.details() or "").startswith("the agent")
+            raise UnreachableError(error.details() if relayed else silence) from None
         except OSError:
-            raise UnreachableError(f"{self._name} does not answer") from None
-
-    @contextlib.contextmanager
-    def _credentials(self) -> Iterator[list[tuple[str, str]]]:
-        if self._socket_path is None:
-            yield []
-        else:
-            with proof_of_identity(self._socket_path) as metadata:
-                yield metadata
+            raise UnreachableError(silence) from None

@@ -21,9 +21,13 @@ def _name(text: str) -> str:
     return text
 
 
+def _addresses(text: str) -> str:
+    return ",".join(map(str, Address.parse_list(text)))
+
+
 # click turns a ValueError from any of these into a usage error.
-ADDRESS, NAME, PATH = Address.parse, _name, click.Path(path_type=Path, readable=False)
-_METAVARS: dict[object, str] = {ADDRESS: "HOST:PORT", NAME: "NAME"}
+ADDRESS, ADDRESSES, NAME, PATH = Address.parse, _addresses, _name, click.Path(path_type=Path, readable=False)
+_METAVARS: dict[object, str] = {ADDRESS: "HOST:PORT", ADDRESSES: "HOST:PORT,...", NAME: "NAME"}
 
 
 def flag(name: str, *aliases: str, **settings: Any) -> Callable[[Command], Command]:
@@ -38,7 +42,6 @@ def _default_data_dir() -> Path:
 
 report = flag("--report", type=PATH, metavar="FILE", help="Also write the result there, as JSON.")
 node = flag("--node", type=NAME, default=socket.gethostname, help="The node's name.  [default: the host name]")
-insecure = flag("--insecure", is_flag=True, help="Allow listening beyond loopback, with no authentication.")
 data_dir = flag(
     "--data-dir",
     type=PATH,

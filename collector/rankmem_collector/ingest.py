@@ -8,9 +8,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from rankmem_collector.access import Gate
 from rankmem_collector.health import Health
 from rankmem_collector.state.fleet import Fleet
 from rankmem_proto import rpc
+from rankmem_proto.trust import Role
 from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
 from rankmem_proto.v1.rank_pb2 import Risk
 
@@ -20,10 +22,12 @@ LABEL_LIMIT = 255  # characters; more than any agent sends
 _LONGEST_ETA_SECONDS = (1 << 32) - 1
 
 
-def ingest_service(fleet: Fleet, health: Health) -> grpc.GenericRpcHandler:
+def ingest_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcHandler:
     async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
+        await gate.admit(context, Role.AGENT)
         with health.streams.track_inprogress():
             async for data in requests:
+                await gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
                 try:
                     report = _parse(data)
                 except ValueError as error:
@@ -48,7 +52,7 @@ def _risks(fleet: Fleet, report: NodeReport) -> Iterator[tuple[str, Risk]]:
         if job and alert and (condition := alert.condition).severity != "info":
             eta = condition.eta_seconds
             risk = Risk(
-                id=f"{alert.fired_at:.3f}",
+                id=f"{condition.severity}/{condition.cause}/{condition.rank}",  # the same on every replica
                 severity=condition.severity,
                 cause=condition.cause,
                 rank=condition.rank,

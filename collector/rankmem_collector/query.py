@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from rankmem_collector.access import Gate
 from rankmem_collector.documents import Document, job_document
 from rankmem_collector.history.keeper import History
 from rankmem_collector.state import decode
@@ -34,7 +35,7 @@ def find_jobs(fleet: Fleet, request: JobsRequest) -> list[Document]:
     ]
 
 
-def query_service(fleet: Fleet, history: History, http_url: str) -> grpc.GenericRpcHandler:
+def query_service(fleet: Fleet, history: History, http_url: str, gate: Gate) -> grpc.GenericRpcHandler:
     async def describe(request: DescribeRequest, context: Any) -> Description:
         return Description(version=metadata.version("rankmem"), http_url=http_url)
 
@@ -52,6 +53,10 @@ def query_service(fleet: Fleet, history: History, http_url: str) -> grpc.Generic
         job = await asyncio.to_thread(lambda: json.dumps(record.document(with_timeline=request.with_timeline)))
         return RecordReply(job=job, problem=problem)
 
-    return rpc.handlers(
-        rpc.QUERY_SERVICE, Describe=describe, ListJobs=list_jobs, ListRecords=list_records, GetRecord=get_record
-    )
+    methods: dict[str, Any] = {
+        "Describe": describe,
+        "ListJobs": list_jobs,
+        "ListRecords": list_records,
+        "GetRecord": get_record,
+    }
+    return rpc.handlers(rpc.QUERY_SERVICE, **{name: gate.for_readers(method) for name, method in methods.items()})

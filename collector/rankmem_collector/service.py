@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import secrets
 import socket
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
+from rankmem_collector.access import Gate
 from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.health import Health
@@ -17,18 +19,20 @@ from rankmem_collector.ingest import ingest_service
 from rankmem_collector.pages.routes import page_routes
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
-from rankmem_collector.web import application
+from rankmem_collector.web import application, renewing_context
 from rankmem_proto import channels
-from rankmem_proto.address import Address, SetupError, listening_socket
+from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
+from rankmem_proto.credentials import Tokens
+from rankmem_proto.trust import ClientTrust, ServerTrust
 
 SWEEP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class CollectorSettings:
-    listen: Address
+    listen: Address | None  # None: only agents in this process report to it
     http: Address
-    insecure: bool = False  # may listen beyond loopback
+    trust: ServerTrust = field(default_factory=ServerTrust)
     alerts: AlertSettings = field(default_factory=AlertSettings)
     history: HistorySettings | None = None  # None stores nothing
 
@@ -36,47 +40,67 @@ class CollectorSettings:
 @dataclass(frozen=True)
 class RunningCollector:
     fleet: Fleet
+    health: Health
     history: History
-    target: str  # for gRPC
+    target: str  # for gRPC; empty if it does not listen
     http_url: str
+
+    @contextlib.asynccontextmanager
+    async def private_door(self) -> AsyncIterator[tuple[str, ClientTrust]]:
+        """A way in for this process alone, whatever others have to show."""
+        token = Tokens(secrets.token_hex(16))
+        async with _grpc_side(self, ANY_LOCAL_PORT, ServerTrust(agent_tokens=token)) as target:
+            yield target, ClientTrust(token=token)
 
 
 @contextlib.asynccontextmanager
 async def running_collector(settings: CollectorSettings) -> AsyncIterator[RunningCollector]:
-    fleet, health = Fleet(settings.alerts.thresholds), Health()
+    fleet, health, trust = Fleet(settings.alerts.thresholds), Health(), settings.trust
     fleet.labels = settings.alerts.labels
+    trust.check()
     async with contextlib.AsyncExitStack() as stack:
-        http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=settings.insecure))
-        http_url = f"http://{_reachable(*http_socket.getsockname()[:2])}"
-        # grpcio says little when it cannot bind, so the address is tried first.
-        with listening_socket(settings.listen, beyond_loopback=settings.insecure) as trial:
-            host = trial.getsockname()[0]
+        http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=trust.may_leave_loopback))
+        scheme = "https" if trust.tls else "http"
+        http_url = f"{scheme}://{_reachable(settings.http, http_socket.getsockname()[1])}"
         # Entered before the server, so that it stores the live jobs after their last report.
         history = await stack.enter_async_context(History(fleet, health, settings.history).running())
         await stack.enter_async_context(pushing(fleet, settings.alerts, health.registry))
-        server = channels.new_server(
-            ingest_service(fleet, health),
-            query_service(fleet, history, http_url),
-            message_limit_bytes=channels.REPORT_LIMIT_BYTES,
-        )
-        try:
-            port = server.add_insecure_port(str(Address(host, settings.listen.port)))
-        except RuntimeError:
-            raise SetupError(f"cannot listen on {settings.listen}") from None
-        await server.start()
-        stack.push_async_callback(server.stop, None)
+        running = RunningCollector(fleet, health, history, "", http_url)
+        if settings.listen:
+            target = await stack.enter_async_context(_grpc_side(running, settings.listen, trust))
+            running = replace(running, target=target)
 
-        app = application(fleet, health)
+        app = application(fleet, health, Gate(trust, health).middleware(settings.http.host))
         app.add_routes(page_routes(fleet, history))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, http_socket).start()
+        await web.SockSite(runner, http_socket, ssl_context=renewing_context(trust.tls) if trust.tls else None).start()
 
         stack.callback(asyncio.create_task(_sweep(fleet)).cancel)
-        yield RunningCollector(
-            fleet, history, str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)), http_url
-        )
+        yield running
+
+
+@contextlib.asynccontextmanager
+async def _grpc_side(collector: RunningCollector, listen: Address, trust: ServerTrust) -> AsyncIterator[str]:
+    # grpcio says little when it cannot bind, so the address is tried first.
+    with listening_socket(listen, beyond_loopback=trust.may_leave_loopback) as trial:
+        host = trial.getsockname()[0]
+    gate, address = Gate(trust, collector.health), str(Address(host, listen.port))
+    async with channels.serving(
+        ingest_service(collector.fleet, collector.health, gate),
+        query_service(collector.fleet, collector.history, collector.http_url, gate),
+        message_limit_bytes=channels.REPORT_LIMIT_BYTES,
+    ) as server:
+        try:
+            if trust.tls:
+                port = server.add_secure_port(address, channels.server_credentials(trust.tls))
+            else:
+                port = server.add_insecure_port(address)
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {listen}") from None
+        await server.start()
+        yield str(Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port))
 
 
 async def _sweep(fleet: Fleet) -> None:
@@ -85,5 +109,5 @@ async def _sweep(fleet: Fleet) -> None:
         fleet.sweep()
 
 
-def _reachable(host: str, port: int) -> Address:
-    return Address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+def _reachable(listening: Address, port: int) -> Address:
+    return Address(socket.gethostname() if listening.ip and listening.ip.is_unspecified else listening.host, port)

@@ -24,6 +24,23 @@ class Address(NamedTuple):
             raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:19470 or [::1]:19470")
         return cls(host, int(port))
 
+    @classmethod
+    def parse_list(cls, text: str) -> tuple["Address", ...]:
+        return tuple(dict.fromkeys(map(cls.parse, text.strip().removesuffix(",").split(","))))
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """None if the host is a name."""
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    @property
+    def is_loopback(self) -> bool:
+        """With no look-up: any name but localhost may come to mean another machine."""
+        return self.ip.is_loopback if self.ip else self.host.lower() == "localhost"
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -34,11 +51,21 @@ DEFAULT_HTTP = Address("127.0.0.1", 19471)
 ANY_LOCAL_PORT = Address("127.0.0.1", 0)
 
 
+def look_up(host: str) -> list[str]:
+    """A name's addresses in one family, IPv4 if it has any, or else a machine with both would count twice."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return sorted({str(each[4][0]) for each in [each for each in found if each[0] == socket.AF_INET] or found})
+
+
 def listening_socket(address: Address, *, beyond_loopback: bool) -> socket.socket:
     try:
-        family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
-        if not beyond_loopback and not ipaddress.ip_address(target[0]).is_loopback:
-            raise SetupError(f"{address} would be open to other machines with no authentication; --insecure allows it")
+        bound = address if address.ip else Address(look_up(address.host)[0], address.port)
+        if not beyond_loopback and not bound.is_loopback:
+            raise SetupError(
+                f"{address} would be open to other machines; that needs --tls-cert and --tls-key, "
+                "with --tls-ca or tokens, or else --insecure"
+            )
+        family, _, _, _, target = socket.getaddrinfo(*bound, type=socket.SOCK_STREAM)[0]
         return socket.create_server(target, family=family, backlog=1024)
     except UnicodeError:
         raise SetupError(f"cannot listen on {address}: not a host name") from None

@@ -1,14 +1,21 @@
 """gRPC servers and channels, with the options that both ends must agree on."""
 
+import asyncio
+import contextlib
 import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
+from rankmem_proto.credentials import Pems, Tls
+
 KEEPALIVE_MS = 20_000
 RANK_MESSAGE_LIMIT_BYTES = 256 << 10
 REPORT_LIMIT_BYTES = 16 << 20
+LAST_CALLS_SECONDS = 2.0
 
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture even loopback
@@ -25,15 +32,53 @@ def unix_target(path: str | os.PathLike[str]) -> str:
     return "unix://" + quote(os.fsencode(os.path.abspath(path)))
 
 
-def async_channel(target: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+def async_channel(target: str, tls: Pems | None = None, name: str = "") -> grpc.aio.Channel:
+    """`name` is the one that the server's certificate must have."""
+    if tls is None:
+        return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+    return grpc.aio.secure_channel(target, *_secured(tls, name))
 
 
-def blocking_channel(target: str) -> grpc.Channel:
-    return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+def blocking_channel(target: str, tls: Pems | None = None, name: str = "") -> grpc.Channel:
+    if tls is None:
+        return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    return grpc.secure_channel(target, *_secured(tls, name))
 
 
-def new_server(*handlers: grpc.GenericRpcHandler, message_limit_bytes: int) -> grpc.aio.Server:
+def _secured(tls: Pems, name: str) -> tuple[grpc.ChannelCredentials, list[tuple[str, Any]]]:
+    options: list[tuple[str, Any]] = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", name)]
+    return grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert), options
+
+
+def server_credentials(tls: Tls) -> grpc.ServerCredentials:
+    """They follow the files: grpcio asks for news before each handshake."""
+    in_use = tls.current()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(in_use.key or b"", in_use.cert or b"")], in_use.ca)
+
+    def news() -> Any:
+        nonlocal in_use
+        before, in_use = in_use, tls.current()
+        return None if in_use is before else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), news, in_use.ca is not None)
+
+
+class _Calls(grpc.aio.ServerInterceptor):
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        if task := asyncio.current_task():
+            self.tasks.add(task)
+            task.add_done_callback(self.tasks.discard)
+        return await continuation(handler_call_details)
+
+
+def new_server(
+    *handlers: grpc.GenericRpcHandler, message_limit_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()
+) -> grpc.aio.Server:
     """A server for `handlers` and the standard health service."""
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
@@ -42,6 +87,21 @@ def new_server(*handlers: grpc.GenericRpcHandler, message_limit_bytes: int) -> g
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.bdp_probe", 0),  # its pings would wake every probe a second time for each sample
     ]
-    server = grpc.aio.server(handlers=handlers, options=options)
+    server = grpc.aio.server(handlers=handlers, interceptors=interceptors, options=options)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     return server
+
+
+@contextlib.asynccontextmanager
+async def serving(*handlers: grpc.GenericRpcHandler, message_limit_bytes: int) -> AsyncIterator[grpc.aio.Server]:
+    """A new server that stops in silence at the end. Give it a port, and start it."""
+    calls = _Calls()
+    server = new_server(*handlers, message_limit_bytes=message_limit_bytes, interceptors=[calls])
+    try:
+        yield server
+    finally:
+        await server.stop(None)
+        # grpcio prints a traceback for each call that is still winding up when the event loop ends.
+        if calls.tasks:
+            await asyncio.wait(calls.tasks, timeout=LAST_CALLS_SECONDS)
+        await asyncio.sleep(0.01)  # for its own tasks, which wait on those

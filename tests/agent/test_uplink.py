@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from rankmem_agent import uplink
+from rankmem_agent import backlog
 from rankmem_agent.service import linked_agent
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
@@ -63,7 +63,7 @@ def delivered_late(reports):
 
 def test_a_long_outage_sheds_samples_and_keeps_the_oom():
     oom = OomEvent(oom=Oom(id="o"), outcome=collector_pb2.OUTCOME_CAUGHT)
-    last = 2 * uplink.BUFFERED_REPORTS
+    last = 2 * backlog.BUFFERED_REPORTS
     job = delivered_late([report(0, ooms=[oom]), *map(report, range(1, last + 1))])
     assert (outcomes(job), job["ranks"][0]["steps"]) == (["caught"], last)
 

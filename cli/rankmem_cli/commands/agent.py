@@ -11,9 +11,11 @@ import click
 from rankmem_cli import daemon, options
 from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.history_options import check_folder, history_flags
+from rankmem_cli.trust_options import client_and_server_flags
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_SOCKET, Address
+from rankmem_proto.trust import ClientTrust, ServerTrust
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ STALLED_SECONDS = 20.0
 
 
 @click.command()
-@options.flag("--collector", type=options.ADDRESS, help="Where to report.  [default: a collector of its own]")
+@options.flag("--collector", type=options.ADDRESSES, help="Where to report.  [default: a collector of its own]")
 @options.flag(
     "--socket", "socket_path", type=options.PATH, default=DEFAULT_SOCKET, show_default=True, help="For ranks."
 )
@@ -30,30 +32,36 @@ STALLED_SECONDS = 20.0
 @history_flags
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC of its own collector.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="/metrics of its own collector.")
-@options.insecure
+@client_and_server_flags
 def agent(
-    collector: Address | None,
+    collector: str | None,
     socket_path: Path,
     node: str,
     alerts: AlertSettings,
     history: HistorySettings | None,
     listen: Address,
     http: Address,
-    insecure: bool,
+    trust: ClientTrust,
+    server_trust: ServerTrust,
 ) -> None:
     """Watch this node's cards, processes and ranks."""
     daemon.quieten_grpc()
     from rankmem_agent.service import AgentSettings, linked_agent, live_sources
+
+    # --data-dir reaches the command only as a part of `history`, and the spool needs it with --no-history too.
+    data_dir: Path = click.get_current_context().params["data_dir"]
 
     async def work() -> None:
         async with contextlib.AsyncExitStack() as stack:
             if collector is None:
                 from rankmem_collector.service import CollectorSettings, running_collector
 
-                settings = CollectorSettings(listen, http, insecure, alerts, history)
+                settings = CollectorSettings(listen, http, server_trust, alerts, history)
                 own = await stack.enter_async_context(running_collector(settings))
-            target = own.target if collector is None else str(collector)
-            running = await stack.enter_async_context(linked_agent(node, target))
+                way = await stack.enter_async_context(own.private_door())
+            else:
+                way = collector, trust
+            running = await stack.enter_async_context(linked_agent(node, *way, data_dir=data_dir))
             observations = await stack.enter_async_context(
                 live_sources(AgentSettings(node, socket_path), running.uplink)
             )

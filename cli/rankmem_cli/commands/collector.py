@@ -7,9 +7,11 @@ import click
 from rankmem_cli import daemon, options
 from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.history_options import check_folder, history_flags
+from rankmem_cli.trust_options import server_flags
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
+from rankmem_proto.trust import ServerTrust
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +21,20 @@ log = logging.getLogger(__name__)
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), show_default=True, help="For /metrics.")
 @alert_flags
 @history_flags
-@options.insecure
+@server_flags
 def collector(
-    listen: Address, http: Address, alerts: AlertSettings, history: HistorySettings | None, insecure: bool
+    listen: Address, http: Address, alerts: AlertSettings, history: HistorySettings | None, server_trust: ServerTrust
 ) -> None:
     """Join the agents' reports into jobs; serve metrics and alerts."""
+    if server_trust.reader_tokens and not (server_trust.agent_tokens or server_trust.checks_certificates):
+        raise click.UsageError(
+            "with a token for readers alone no agent could report; add --agent-token-file or --tls-ca"
+        )
     daemon.quieten_grpc()
     from rankmem_collector.service import CollectorSettings, running_collector
 
     async def work() -> None:
-        async with running_collector(CollectorSettings(listen, http, insecure, alerts, history)) as running:
+        async with running_collector(CollectorSettings(listen, http, server_trust, alerts, history)) as running:
             log.info("taking reports on %s; metrics are at %s/metrics", running.target, running.http_url)
             await daemon.supervised()
 

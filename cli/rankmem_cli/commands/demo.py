@@ -7,8 +7,10 @@ import click
 
 from rankmem_cli import daemon, options, report_file
 from rankmem_cli.alert_options import alert_flags
+from rankmem_cli.trust_options import server_flags
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_proto.address import ANY_LOCAL_PORT, DEFAULT_GRPC, DEFAULT_HTTP, Address
+from rankmem_proto.trust import ServerTrust
 
 SHIPPED = Path(__file__).resolve().parents[1] / "recordings"
 NOTICE = (
@@ -22,7 +24,7 @@ NOTICE = (
 @options.flag("--serve", is_flag=True, help="Loop in real time on the collector's ports, until stopped.")
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC, with --serve.")
 @options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="The page and /metrics, with --serve.")
-@options.insecure
+@server_flags
 @alert_flags
 @click.argument("recordings", metavar="[RECORDING]...", nargs=-1, type=options.PATH)
 def demo(
@@ -30,7 +32,7 @@ def demo(
     serve: bool,
     listen: Address,
     http: Address,
-    insecure: bool,
+    server_trust: ServerTrust,
     alerts: AlertSettings,
     recordings: tuple[Path, ...],
 ) -> None:
@@ -51,9 +53,9 @@ def demo(
     if not recordings:
         click.echo(NOTICE)
     if serve:
-        daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, insecure, alerts)))
+        daemon.serve(playback.loop(loaded, CollectorSettings(listen, http, server_trust, alerts)))
         return
-    settings = CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT, alerts=alerts)
+    settings = CollectorSettings(None, ANY_LOCAL_PORT, alerts=alerts)
     jobs = asyncio.run(playback.play_once(loaded, settings, timelines=report_file.is_page(report)))
     print_summaries(jobs, stderr=False)
     if report:

@@ -9,12 +9,14 @@ import click
 
 from rankmem_cli import daemon, options
 from rankmem_cli.past import names
+from rankmem_cli.trust_options import client_flags
 from rankmem_cli.views.plain import printable
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.records import Document, newest_first
 from rankmem_collector.history.store import Store
 from rankmem_proto import local_socket
-from rankmem_proto.address import DEFAULT_SOCKET, Address, SetupError
+from rankmem_proto.address import DEFAULT_SOCKET, SetupError
+from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 
 
 class Source(Protocol):
@@ -38,7 +40,10 @@ class _Folder:
 
 
 class Sources:
-    def __init__(self, collector: Address | None, socket_path: str, data_dir: Path) -> None:
+    def __init__(
+        self, collector: str | None, socket_path: str, data_dir: Path, trust: ClientTrust = NO_CREDENTIALS
+    ) -> None:
+        self._trust = trust
         self._collector, self._socket_path, self._data_dir = collector, socket_path, data_dir
         self._source_of: dict[str, Source] = {}
 
@@ -93,7 +98,7 @@ class Sources:
         from rankmem_cli.client import Client
 
         if self._collector:
-            return [Client(collector=str(self._collector))]
+            return [Client(collector=self._collector, trust=self._trust)]
         return [Client(socket_path=self._socket_path), _Folder(self._data_dir)]
 
 
@@ -101,14 +106,17 @@ def source_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `sources`, and `wants_json`."""
 
     @options.flag("--json", "wants_json", is_flag=True, help="Print JSON.")
-    @options.flag("--collector", type=options.ADDRESS, help="Ask that collector, and nothing else.")
+    @options.flag("--collector", type=options.ADDRESSES, help="Ask these collectors, and nothing else.")
     @options.flag(
         "--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", help="An agent to ask if it answers."
     )
     @options.data_dir
+    @client_flags
     @functools.wraps(command)
-    def with_sources(*, collector: Address | None, socket_path: str, data_dir: Path, **others: Any) -> None:
-        command(sources=Sources(collector, socket_path, data_dir), **others)
+    def with_sources(
+        *, collector: str | None, socket_path: str, data_dir: Path, trust: ClientTrust, **others: Any
+    ) -> None:
+        command(sources=Sources(collector, socket_path, data_dir, trust), **others)
 
     return with_sources
 

@@ -12,15 +12,18 @@ from pathlib import Path
 from rankmem_agent import recording
 from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
 from rankmem_collector.service import CollectorSettings, running_collector
-from rankmem_proto.address import Address, SetupError
+from rankmem_proto.address import SetupError
+from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.observation_pb2 import Observation
 
 START_SECONDS = 15.0
 STOP_SECONDS = 10.0  # for the last reports, and then for history to store the job
 
+ReportsTo = tuple[str, ClientTrust] | CollectorSettings
+
 
 @contextlib.contextmanager
-def private_monitor(node: str, collector: Address | CollectorSettings, record: Path | None) -> Iterator[str]:
+def private_monitor(node: str, collector: ReportsTo, record: Path | None) -> Iterator[str]:
     """Yields the path of its socket. `collector` is where to report, or how to run one."""
     short_enough = len(os.fsencode(tempfile.gettempdir())) < SOCKET_PATH_LIMIT - 40
     with tempfile.TemporaryDirectory(prefix="rankmem-", dir=None if short_enough else "/tmp") as folder:
@@ -54,16 +57,16 @@ def private_monitor(node: str, collector: Address | CollectorSettings, record: P
 
 async def _serve(
     settings: AgentSettings,
-    collector: Address | CollectorSettings,
+    collector: ReportsTo,
     kept: list[Observation] | None,
     started: concurrent.futures.Future[None],
     stopping: concurrent.futures.Future[None],
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        target = str(collector)
         if isinstance(collector, CollectorSettings):
-            target = (await stack.enter_async_context(running_collector(collector))).target
-        agent = await stack.enter_async_context(linked_agent(settings.node, target))
+            own = await stack.enter_async_context(running_collector(collector))
+            collector = await stack.enter_async_context(own.private_door())
+        agent = await stack.enter_async_context(linked_agent(settings.node, *collector))
         observations = await stack.enter_async_context(live_sources(settings, agent.uplink))
         following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))
         started.set_result(None)

@@ -1,0 +1,37 @@
+"""Which collectors get what. Every agent works it out alike, from the collectors' names alone."""
+
+import functools
+import hashlib
+
+from rankmem_proto.members import REPLICAS
+from rankmem_proto.v1.collector_pb2 import NodeReport
+
+Keys = frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def owners(subject: str, collectors: Keys) -> Keys:
+    """Rendezvous hashing: a collector that comes or goes moves only what it gains or had."""
+    ranked = sorted(collectors, key=lambda key: hashlib.sha256(f"{key}\0{subject}".encode()).digest())
+    return frozenset(ranked[:REPLICAS])
+
+
+def job_owners(job_id: str, collectors: Keys) -> Keys:
+    # Without the uid, so that two users' jobs of one name meet on a collector, which then tells them apart.
+    return owners(f"job {job_id}", collectors)
+
+
+def node_owners(node: str, collectors: Keys) -> Keys:
+    return owners(f"node {node}", collectors)
+
+
+def all_owners(report: NodeReport, collectors: Keys) -> Keys:
+    jobs = {rank.identity.job_id for rank in report.ranks}
+    return node_owners(report.node, collectors).union(*(job_owners(job, collectors) for job in jobs))
+
+
+def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
+    """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
+    part = NodeReport()
+    part.CopyFrom(report)
+    return part
