@@ -12,13 +12,13 @@ from rankmem_collector.pages.stacks import PARTS
 
 LEVEL_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "unknown": "dim", "ok": "green"}
 _SIGNS = {"critical": "◆", "warning": "▲", "info": "●", "unknown": "?", "ok": "✓"}
-_ASCII = str.maketrans("█▒·▓░◆▲●✓…─↑↓›", "#+.x-!^*=~-^v>")
+_ASCII = str.maketrans("▇▒·▓░◆▲●✓…─↑↓›", "#+.x-!^*=~-^v>")
 _NAMES = list(PARTS)
 _NEEDED = _NAMES[: _NAMES.index("cached_bytes")]
 _NEIGHBOURS = ["stray_bytes", "sibling_bytes", "other_bytes"]
 _OVERHEAD = [name for name in _NAMES[_NAMES.index("free_bytes") + 1 :] if name not in _NEIGHBOURS]
 _BANDS = (
-    ("█", "blue", "peak", _NEEDED),
+    ("▇", "blue", "peak", _NEEDED),
     ("▒", "cyan", "cached", ["cached_bytes"]),
     ("·", "dim", "free", ["free_bytes"]),
     ("▓", "yellow", "other processes", _NEIGHBOURS),

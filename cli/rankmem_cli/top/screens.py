@@ -76,7 +76,7 @@ def _heading(browser: Browser, where: str, width: int | None) -> list[Text]:
         urgent = sum(level in ("critical", "warning") for level in live)
         tally = f"{count(len(live), 'job')} running, {urgent or 'none'} need{'s' * (urgent < 2)} attention"
         title, remark = Text(tally if live else "rankmem top", "bold"), where
-    lines = [title + Text("  ") + said(remark, "dim")]
+    lines = [Text.assemble(title, "  ", said(remark, "dim"))]
     age = time.time() - (opened.row["as_of"] if opened else snapshot.at or time.time())
     since = f"These figures are {duration(age)} old." if snapshot.at else ""
     if snapshot.trouble:
@@ -127,7 +127,7 @@ def _firing(job: Document) -> list[Text]:
         return LEVELS.index(alert["severity"]) if alert.get("severity") in LEVELS else len(LEVELS)
 
     return [
-        badge(alert.get("severity", ""), alert.get("name", "")) + Text(" ") + said(alert.get("latest_summary"))
+        Text.assemble(_named(alert), " ", said(alert.get("latest_summary")))
         for alert in sorted(firing_alerts(job), key=loudness)[:FIRING_SHOWN]
     ]
 
@@ -137,9 +137,13 @@ def _alerts_in_full(job: Document, width: int) -> Iterator[Text]:
         is_firing = alert.get("resolved_at") is None
         after = duration(max(0, (alert.get("fired_at") or 0) - (job.get("started_at") or 0)))
         facts = f" {alert.get('severity')}, after {after}, {'firing' if is_firing else 'over'}"
-        yield badge(alert.get("severity", ""), alert.get("name", "")) + said(facts, "dim")
+        yield Text.assemble(_named(alert), said(facts, "dim"))
         summary = alert.get("latest_summary" if is_firing else "summary") or ""
         yield from (Text("  ") + each for each in wrapped(summary, width - 2))
+
+
+def _named(alert: Document) -> Text:
+    return badge(alert.get("severity", ""), alert.get("name", ""))
 
 
 def _last_line(browser: Browser, keys: str, cursor: Cursor, total: int, width: int) -> Text:

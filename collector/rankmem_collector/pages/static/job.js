@@ -77,7 +77,7 @@ function alertsSection(job) {
   return section(
     "alerts",
     "Alerts",
-    alerts.length ? "Newest first, timed from the job's start." : "None has fired.",
+    alerts.length ? "Those that fire, then the newest. Times are from the job's start." : "None has fired.",
     alerts.length > 0 && table(alerts.slice(0, ALERTS_SHOWN)),
     earlier.length > 0 && h("details", h("summary", count(earlier.length, "earlier alert")), table(earlier)),
   );

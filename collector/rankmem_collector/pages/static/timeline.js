@@ -41,10 +41,15 @@ function timelineSection(job, chosen) {
   return section("timeline", `Rank ${line.rank} over time`, hint.filter(Boolean).join(" "), canvas);
 }
 
+/** A point holds the worst of an interval, so it stands at the interval's end; the last one, at the job's. */
+function secondsOf(job, line, at) {
+  return Math.max(at, Math.min(at + line.interval_seconds, job.ended_at ?? job.as_of)) - job.started_at;
+}
+
 /** [seconds, ...columns in GiB], with a null in each gap. */
 function tableOf(job, line, keys) {
   const table = [[], ...keys.map(() => [])];
-  const add = (at, figures) => [at - job.started_at, ...figures].forEach((value, column) => table[column].push(value));
+  const add = (at, figures) => [secondsOf(job, line, at), ...figures].forEach((value, column) => table[column].push(value));
   line.at.forEach((at, index) => {
     if (at - line.at[index - 1] > GAP_SECONDS + line.interval_seconds) add(at - line.interval_seconds, keys.map(() => null));
     add(at, keys.map((key) => (line[key][index] == null ? null : line[key][index] / GIB)));
@@ -61,7 +66,8 @@ function drawTimeline(job, chosen) {
   const tables = peers.map((peer) => tableOf(job, peer, [mainLine(peer).key]));
   const data = uPlot.join([...tables, tableOf(job, line, kinds.map((kind) => kind.key))]);
   const events = eventsOf(job);
-  const forecast = forecastOf(job, job.ranks.find((rank) => rank.rank === line.rank), line.at.at(-1) - job.started_at);
+  const rank = job.ranks.find((each) => each.rank === line.rank);
+  const forecast = forecastOf(job, rank, secondsOf(job, line, line.at.at(-1)));
   const endSeconds = Math.max(5, data[0].at(-1), forecast?.to[0] ?? 0, ...events.map((event) => event.seconds));
   const shape = [peers.length, kinds.map((kind) => kind.key), element.clientWidth, colour("ink")].join();
   const kept = chart?.shape === shape && element.contains(chart.plot.root) ? chart.plot : dropChart();
