@@ -10,12 +10,14 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("version", "http_url")
+    __slots__ = ("version", "http_url", "at")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HTTP_URL_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
     version: str
     http_url: str
-    def __init__(self, version: _Optional[str] = ..., http_url: _Optional[str] = ...) -> None: ...
+    at: float
+    def __init__(self, version: _Optional[str] = ..., http_url: _Optional[str] = ..., at: _Optional[float] = ...) -> None: ...
 
 class JobsRequest(_message.Message):
     __slots__ = ("job_id", "run_id", "uid")
