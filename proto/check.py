@@ -47,12 +47,11 @@ async def check_a_call_works() -> None:
         return query_pb2.Description(version="oldest")
 
     methods = {method.name: describe for method in rpc.QUERY_SERVICE.methods}
-    server = channels.new_server(rpc.handlers(rpc.QUERY_SERVICE, **methods), message_limit_bytes=1024)
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    async with channels.async_channel(f"127.0.0.1:{port}") as channel:
-        reply = await rpc.caller(channel, rpc.QUERY_SERVICE, "Describe")(query_pb2.DescribeRequest(), timeout=30)
-    await server.stop(None)
+    async with channels.serving(rpc.handlers(rpc.QUERY_SERVICE, **methods), message_limit_bytes=1024) as server:
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        async with channels.async_channel(f"127.0.0.1:{port}") as channel:
+            reply = await rpc.caller(channel, rpc.QUERY_SERVICE, "Describe")(query_pb2.DescribeRequest(), timeout=30)
     if reply.version != "oldest":
         sys.exit(f"a call gave {reply}")
 

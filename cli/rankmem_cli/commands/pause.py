@@ -1,0 +1,24 @@
+"""`rankmem pause`: the agent lets go of the cards."""
+
+import click
+
+from rankmem_cli import daemon, options
+from rankmem_proto.address import DEFAULT_SOCKET
+
+agent_socket = options.flag(
+    "--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", show_default=True, help="The agent's socket."
+)
+
+
+@click.command()
+@agent_socket
+def pause(socket_path: str) -> None:
+    """Make the agent let go of the cards, for a reset or a driver upgrade.
+
+    Ranks are still reported. It lasts until `rankmem resume`, or until the agent restarts.
+    """
+    daemon.quieten_grpc()
+    from rankmem_cli.agent_control import ask_agent
+
+    ask_agent(socket_path, "Pause")
+    click.echo("The agent has let go of the cards, until `rankmem resume` or its next start.")

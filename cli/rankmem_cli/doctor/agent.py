@@ -1,0 +1,52 @@
+"""Can ranks reach the agent, and can it tell which processes they are?"""
+
+import stat
+from importlib import metadata
+from pathlib import Path
+
+from rankmem_agent.control import in_host_pid_namespace
+from rankmem_cli.agent_control import ask_agent
+from rankmem_cli.doctor.finding import Finding
+from rankmem_proto.address import SetupError
+from rankmem_proto.v1.control_pb2 import AgentStatus
+
+ANSWER_SECONDS = 10.0
+_TO_THE_HOST = "Run the agent in the host's PID namespace: `hostPID: true`, or `docker run --pid=host`."
+
+
+def check_socket(socket_path: str) -> tuple[AgentStatus | None, Finding]:
+    try:
+        status = ask_agent(socket_path, "Inspect", ANSWER_SECONDS)
+    except SetupError as error:
+        fix = (
+            "Start or restart the agent (`systemctl restart rankmem-agent`), or name its socket with --socket. "
+            "A container must mount the socket's folder. `rankmem run` works with no agent."
+        )
+        return None, Finding("socket", "failed", str(error), fix)
+    detail = f"agent {status.version} answers at {socket_path}"
+    if closed := _closed_to_others(Path(socket_path).resolve()):
+        fix = f"If they have jobs here: chmod o+{'x' if closed.is_dir() else 'w'} {closed}"
+        return status, Finding("socket", "warning", f"{detail}, but {closed} keeps other users out", fix)
+    if status.version != (own := metadata.version("rankmem")):
+        fix = "They work together. If it has been upgraded, restart it."
+        return status, Finding("socket", "warning", f"{detail}, and this command is {own}", fix)
+    return status, Finding("socket", "ok", detail)
+
+
+def check_pid_namespace(status: AgentStatus | None) -> Finding:
+    who = "the agent" if status else "this command"
+    if status and not status.HasField("caller_pid"):
+        detail = "the agent cannot see this process, so ranks started here have no PID, host memory or non-torch bytes"
+        return Finding("pid-namespace", "failed", detail, _TO_THE_HOST)
+    if status.in_host_pid_namespace if status else in_host_pid_namespace():
+        return Finding("pid-namespace", "ok", f"{who} is in the host's")
+    detail = f"{who} is not in the host's, so NVML hides other processes or numbers them differently"
+    return Finding("pid-namespace", "warning", detail, _TO_THE_HOST)
+
+
+def _closed_to_others(socket: Path) -> Path | None:
+    needs = [(socket, stat.S_IWOTH), *((folder, stat.S_IXOTH) for folder in socket.parents)]
+    try:
+        return next((path for path, bit in needs if not path.stat().st_mode & bit), None)
+    except OSError:  # the agent has just stopped
+        return None

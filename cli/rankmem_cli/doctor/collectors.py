@@ -1,0 +1,59 @@
+"""Do the collectors answer, to the agent and to this command, and do their clocks agree with this node's?"""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from rankmem_cli.client import Client
+from rankmem_cli.doctor.finding import Finding
+from rankmem_collector.analysis.wording import duration
+from rankmem_proto.address import Address, SetupError
+from rankmem_proto.asking import ask_all
+from rankmem_proto.members import Directory
+from rankmem_proto.trust import ClientTrust
+from rankmem_proto.v1.query_pb2 import DescribeRequest, Description
+
+ANSWER_SECONDS = 10.0
+NOTABLE_SKEW_SECONDS, HARMFUL_SKEW_SECONDS = 1.0, 30.0
+
+_CHECK_AGENT = "See that it runs, and check RANKMEM_COLLECTOR and the credentials in /etc/rankmem/agent.env."
+_CHECK_FLAGS = "See that it runs and listens on that address, and give the --tls-* flags or --token-file that it needs."
+
+
+def check(socket_path: str | None, listed: str | None, trust: ClientTrust) -> list[Finding]:
+    """`socket_path` is that of an agent that answers."""
+    ways: list[tuple[str, Callable[[], Description], str]] = []
+    if socket_path:
+        ways.append(
+            ("the agent's collector", lambda: Client(socket_path=socket_path).describe(ANSWER_SECONDS), _CHECK_AGENT)
+        )
+    for member in Directory(Address.parse_list(listed)).members() if listed else ():
+        describe = functools.partial(ask_all, [member], trust, "Describe", DescribeRequest(), ANSWER_SECONDS)
+        ways.append((f"the collector at {member.key}", describe, _CHECK_FLAGS))
+    if not ways:
+        return [
+            Finding(name, "skipped", "there is no agent to ask, and no --collector") for name in ("collector", "clock")
+        ]
+    with ThreadPoolExecutor(len(ways)) as pool:
+        answers, clocks = zip(*pool.map(lambda way: _try(*way), ways), strict=True)
+    return [*answers, *clocks]
+
+
+def _try(name: str, describe: Callable[[], Description], fix: str) -> tuple[Finding, Finding]:
+    asked_at = time.time()
+    try:
+        description = describe()
+    except SetupError as error:
+        return Finding("collector", "failed", str(error), fix), Finding("clock", "skipped", f"no time from {name}")
+    answer = Finding("collector", "ok", f"{name} answers, and is version {description.version}")
+    if not description.HasField("at"):
+        return answer, Finding("clock", "skipped", f"{name} is too old to tell the time")
+    # It read its clock at some time during the call, so only what lies outside that is surely skew.
+    ahead_seconds, behind_seconds = description.at - time.time(), asked_at - description.at
+    skew_seconds = max(ahead_seconds, behind_seconds)
+    if skew_seconds < NOTABLE_SKEW_SECONDS:
+        return answer, Finding("clock", "ok", f"this node agrees with {name}")
+    detail = f"{name} is {duration(skew_seconds)} {'ahead of' if ahead_seconds > 0 else 'behind'} this node"
+    fix = "Run NTP on both (`timedatectl set-ntp true`). Forecasts do not need it, but the times of events do."
+    return answer, Finding("clock", "failed" if skew_seconds > HARMFUL_SKEW_SECONDS else "warning", detail, fix)

@@ -1,0 +1,102 @@
+"""Is the driver loaded, and what does NVML tell?"""
+
+import asyncio
+import re
+from pathlib import Path
+
+from rankmem_agent.cards import CardSource
+from rankmem_cli.doctor.finding import Finding
+from rankmem_collector.analysis.wording import count
+from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1.control_pb2 import AgentStatus
+from rankmem_proto.v1.machine_pb2 import Cards
+
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_LOAD = "Install the NVIDIA driver and load it: `nvidia-smi` as root does, and nvidia-persistenced does at boot."
+_RESET = "Look for an Xid in `dmesg`. Then `rankmem pause`, reset the card or reboot, and `rankmem resume`."
+_ALLOW = "Let it open /dev/nvidia*: no PrivateDevices or DeviceAllow in its unit, and no device cgroup."
+# By pynvml's words for the error.
+_FIXES = {
+    "Not Loaded": _LOAD,
+    "version mismatch": "The library is not the loaded driver's. Reboot, or `rankmem pause` and reload the driver.",
+    "Library Not Found": "Install libnvidia-ml.so.1. A container needs NVIDIA_DRIVER_CAPABILITIES=utility.",
+    "Permissions": _ALLOW,
+    "operating system": _ALLOW,
+    "Unknown Error": f"A container that has lost its devices must be made anew. Otherwise: {_RESET}",
+}
+
+
+def check(status: AgentStatus | None, root: Path = Path("/")) -> list[Finding]:
+    """An agent's word is taken: its access is what counts, and it may have been asked to keep off the cards."""
+    cards = status.cards if status else asyncio.run(_read_in_a_child())
+    driver = _driver(cards, root)
+    if driver.status == "warning":
+        return [driver, Finding("nvml", "skipped", "there is no driver")]
+    return [driver, _nvml(cards, "the agent" if status else "this command")]
+
+
+async def _read_in_a_child() -> Cards:
+    source = CardSource()
+    try:
+        while (cards := source.summary()).state == machine_pb2.NVML_STATE_STARTING:
+            await source.read()
+            await asyncio.sleep(0.05)
+        return cards
+    finally:
+        await source.close()
+
+
+def _driver(cards: Cards, root: Path) -> Finding:
+    if version := re.search(r"\s(\d{3}\.[\d.]+)\s", _text(root / "proc/driver/nvidia/version")):
+        return Finding("driver", "ok", f"{version[1]} is loaded")
+    if cards.state in (machine_pb2.NVML_STATE_PAUSED, machine_pb2.NVML_STATE_STARTING):
+        return Finding("driver", "skipped", "no kernel module is in sight, and NVML has not been asked")
+    if "Not Loaded" in cards.error or (cards.state == machine_pb2.NVML_STATE_ABSENT and _has_card(root)):
+        return Finding("driver", "failed", "the NVIDIA driver is not loaded", _LOAD)
+    if cards.state == machine_pb2.NVML_STATE_ABSENT:
+        fix = "On a machine with no GPU there is nothing to do: ranks' host memory is still watched."
+        return Finding("driver", "warning", "there is no NVIDIA card or driver", fix)
+    return Finding("driver", "ok", "NVML finds one")  # WSL has no kernel module of NVIDIA's
+
+
+def _nvml(cards: Cards, who: str) -> Finding:
+    if cards.state == machine_pb2.NVML_STATE_PAUSED:
+        return Finding("nvml", "warning", "the agent is paused", "When the work on the cards is done: rankmem resume")
+    if cards.state == machine_pb2.NVML_STATE_STARTING:
+        return Finding("nvml", "warning", "the agent has not read it yet", "Try again in ten seconds.")
+    fix = next((fix for words, fix in _FIXES.items() if words in cards.error), _RESET)
+    if cards.state != machine_pb2.NVML_STATE_OK:
+        return Finding("nvml", "failed", f"{who} gets no figures: {cards.error}", fix)
+    instances = sum(bool(card.parent_uuid) for card in cards.cards)
+    detail = f"{who} reads {count(len(cards.cards), 'card')}" + (
+        f", {instances} of them MIG instances" * bool(instances)
+    )
+    if cards.error:
+        return Finding(
+            "nvml", "failed" if cards.lost_cards else "warning", f"{detail}, but not all: {cards.error}", fix
+        )
+    if not cards.cards:
+        return Finding(
+            "nvml", "failed", detail, "Compare with `nvidia-smi -L`. A container needs to be given the cards."
+        )
+    if not all(card.HasField("total_bytes") for card in cards.cards):
+        fix = "Unified memory has no such figures. A card in MIG mode needs instances that the agent may open."
+        return Finding("nvml", "warning", f"{detail}, but not every size, so there is no headroom", fix)
+    if any(card.holders_incomplete for card in cards.cards):
+        fix = "Early drivers of the 535 series garble it: upgrade. Jetson has none."
+        return Finding("nvml", "warning", f"{detail}, but no whole list of their processes", fix)
+    return Finding("nvml", "ok", detail)
+
+
+def _has_card(root: Path) -> bool:
+    devices = (root / "sys/bus/pci/devices").glob("*")
+    return any(
+        _text(each / "vendor").startswith(_NVIDIA) and _text(each / "class")[:4] == _DISPLAY_CLASS for each in devices
+    )
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

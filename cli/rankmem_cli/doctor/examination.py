@@ -1,0 +1,42 @@
+"""Runs the checks side by side, and gives up on any that hangs: a driver, a name server and a file system all can."""
+
+import asyncio
+from collections.abc import Callable
+
+from rankmem_agent.threads import in_own_thread
+from rankmem_cli.doctor import agent, certificates, collectors, driver, probe
+from rankmem_cli.doctor.finding import Finding
+from rankmem_proto.trust import ClientTrust
+from rankmem_proto.v1.control_pb2 import AgentStatus
+
+PATIENCE_SECONDS = 45.0  # longer than any check's own limits
+
+
+def examine(socket_path: str, python: str, collector: str | None, trust: ClientTrust) -> list[Finding]:
+    status: AgentStatus | None = None
+
+    def socket() -> list[Finding]:
+        nonlocal status
+        status, finding = agent.check_socket(socket_path)
+        return [finding]
+
+    async def all_checks() -> list[Finding]:
+        of_socket = await _within_patience("socket", socket)
+        agents_socket = socket_path if status else None
+        of_driver, *others = await asyncio.gather(
+            _within_patience("nvml", lambda: [*driver.check(status), agent.check_pid_namespace(status)]),
+            _within_patience("probe", lambda: [probe.check(python, agents_socket)]),
+            _within_patience("collector", lambda: collectors.check(agents_socket, collector, trust)),
+            _within_patience("certificates", lambda: certificates.check(trust, collector)),
+        )
+        return [finding for findings in (of_driver, of_socket, *others) for finding in findings]
+
+    return asyncio.run(all_checks())
+
+
+async def _within_patience(name: str, check: Callable[[], list[Finding]]) -> list[Finding]:
+    try:
+        return await asyncio.wait_for(in_own_thread(check), PATIENCE_SECONDS)
+    except asyncio.TimeoutError:
+        fix = "Look for a hung driver, file system or name server; `dmesg` may name it."
+        return [Finding(name, "failed", f"the check did not end in {PATIENCE_SECONDS:.0f} s", fix)]

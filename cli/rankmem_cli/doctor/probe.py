@@ -1,0 +1,78 @@
+"""Does the probe attach in the jobs' Python, and can it reach the agent from there?"""
+
+import json
+import os
+import subprocess
+import tempfile
+from typing import Any
+
+from rankmem_cli.commands.probe_dir import probe_folder
+from rankmem_cli.doctor.finding import Finding
+from rankmem_proto.address import SetupError
+
+START_SECONDS = 20.0
+_MARK = "rankmem-doctor "
+# In the plainest syntax, since the Python may be too old for the probe.
+_QUESTION = f"""
+import sys
+if not sys.path[0]:
+    del sys.path[0]
+import json, socket
+connection = socket.socket(socket.AF_UNIX)
+connection.settimeout(5)
+print("\\n{_MARK}" + json.dumps(dict(
+    version=list(sys.version_info[:3]),
+    attached=getattr(sys.modules.get("rankmem"), "_attached", False),
+    connects=not sys.argv[1] or connection.connect_ex(sys.argv[1]) == 0,
+)))
+"""
+
+
+def check(python: str, socket_path: str | None) -> Finding:
+    """`socket_path` is that of an agent that answers."""
+    folder = str(probe_folder())
+    with_probe = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+    try:
+        as_it_is = _ask(python, socket_path, {})
+        answer = as_it_is if as_it_is["attached"] else _ask(python, socket_path, {"PYTHONPATH": with_probe})
+    except SetupError as error:
+        return Finding("probe", "failed", str(error), "Name a Python that runs with --python.")
+    name = f"{python} ({'.'.join(map(str, answer['version']))})"
+    if answer["version"] < [3, 8]:
+        fix = "Use Python 3.8 or later. Until then its jobs are watched through NVML alone."
+        return Finding("probe", "failed", f"{name} is too old for the probe", fix)
+    if not answer["attached"]:
+        fix = (
+            f"Unset RANKMEM_ATTACH, do not start it with -E, -I or -S, and let it read {folder}. "
+            "Or call rankmem.attach() in the job."
+        )
+        return Finding("probe", "failed", f"it does not attach in {name}, even from PYTHONPATH", fix)
+    if not answer["connects"]:
+        fix = "Mount the socket's folder wherever that Python runs."
+        return Finding("probe", "failed", f"it attaches in {name}, which cannot reach {socket_path}", fix)
+    how = "with this environment" if as_it_is["attached"] else f"under `rankmem run`, or with {folder} on PYTHONPATH"
+    return Finding("probe", "ok", f"it attaches in {name} {how}")
+
+
+def _ask(python: str, socket_path: str | None, env: dict[str, str]) -> Any:
+    command = [python, "-c", _QUESTION, os.path.abspath(socket_path) if socket_path else ""]
+    with tempfile.TemporaryFile("w+", errors="replace") as output:  # a wrapper's children would hold a pipe open
+        try:
+            subprocess.run(
+                command,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=START_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise SetupError(f"{python} did not start in {START_SECONDS:.0f} s") from None
+        except OSError as error:
+            raise SetupError(f"cannot run {python}: {error.strerror}") from None
+        output.seek(0)
+        lines = output.read(1 << 20).splitlines()
+    for line in lines:
+        if line.startswith(_MARK + "{"):
+            return json.loads(line.removeprefix(_MARK))
+    raise SetupError(f"{python} did not answer as a Python does: {lines[-1][:200] if lines else 'it printed nothing'}")
