@@ -9,7 +9,7 @@ HEADER = "| Part | Measure | Target | Result | Beside it | Met |\n| --- | --- | 
 
 @dataclass(frozen=True)
 class Row:
-    """One figure. `beside` is a peer's or a baseline's from the same run, and `met` is None where there is no target."""
+    """One figure. `beside` is a peer's or a baseline's from the same run. With no target, `met` is None."""
 
     part: str
     measure: str
