@@ -105,7 +105,8 @@ def test_jobs_finish_whether_or_not_they_get_the_probe(bare_host):
     slurm = installed(bare_host)  # and no agent
 
     def tasks_see(**env):
-        result = slurm.finish(*slurm.as_user(HOLLOW), "srun", "-n", "4", "python", "-c", SHOW, env=env)
+        # --quiet keeps errors, and drops the notice that it waited for the job before.
+        result = slurm.finish(*slurm.as_user(HOLLOW), "srun", "--quiet", "-n", "4", "python", "-c", SHOW, env=env)
         assert (result.returncode, result.stderr) == (0, "")
         lines = result.stdout.splitlines()
         assert lines == lines[:1] * 4
