@@ -1,0 +1,62 @@
+image:
+  repository: rankmem # build the Dockerfile, and push it where the cluster can pull it
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Secret with tls.crt, tls.key and ca.crt, for the name RELEASE-collector.NAMESPACE.svc.
+tlsSecret: rankmem-tls
+# A Secret with two tokens: `agent`, to report, and `reader`, for Prometheus and people.
+tokenSecret: rankmem-tokens
+# Use neither. Every pod in the cluster can then read every job, and send false reports.
+insecure: false
+
+agent:
+  # NVIDIA's runtime gives the agent NVML and every card, without claiming one. Use "" where it is the default runtime.
+  runtimeClassName: nvidia
+  nodeSelector:
+    nvidia.com/gpu.present: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+  priorityClassName: ""
+  mig:
+    monitor: false # let it watch every MIG instance; NVIDIA's runtime asks SYS_ADMIN for that
+  privileged: false # where the runtime refuses the above, or there is none
+  supplementalGroups: [] # where /dev/nvidia* is limited to a group
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+collector:
+  replicas: 2 # each job goes to two, so more than that share the load
+  bindAddress: 0.0.0.0 # "[::]" on an IPv6 cluster
+  # The text of a --config file: Alertmanagers, labels and thresholds, in TOML.
+  config: ""
+  storage:
+    persistent: true # otherwise history ends with the pod
+    size: 4Gi
+    className: "" # the cluster's default
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+    limits: {memory: 4Gi}
+  extraArgs: []
+
+# These two need the Prometheus Operator, which ignores them unless they have the labels that it selects.
+serviceMonitor:
+  enabled: true
+  labels: {}
+prometheusRule:
+  enabled: true
+  labels: {}
+
+dashboards:
+  enabled: true
+  labels:
+    grafana_dashboard: "1" # what Grafana's sidecar looks for

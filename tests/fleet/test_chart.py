@@ -1,0 +1,259 @@
+"""The Helm chart and the example pod: as rendered, at a real API server, and with their commands really run."""
+
+import copy
+import importlib.metadata
+import json
+import re
+import shutil
+import ssl
+import urllib.request
+
+import psutil
+import pytest
+import yaml
+
+from support.containers import CHECKOUT, IMAGE_UID, TRAIN, unknown_settings
+from support.host import Host
+from support.kubernetes import CHART, ApiServer, Node, helm, only, render, template
+from support.programs import require
+from support.prometheus import DEPLOY
+
+pytestmark = pytest.mark.xdist_group("kubernetes")  # they share one API server
+
+EXAMPLE = yaml.safe_load((DEPLOY / "helm/training-pod.yaml").read_text())
+GUIDE = (CHECKOUT / "docs/kubernetes.md").read_text()
+COLLECTORS = {"rankmem-collector-0": "127.0.0.2", "rankmem-collector-1": "127.0.0.3"}
+VARIANTS = {
+    "default": {},
+    "insecure": {"insecure": True, "tlsSecret": "", "tokenSecret": ""},
+    "bare": {
+        "agent": {"runtimeClassName": "", "nodeSelector": None, "tolerations": [], "privileged": True},
+        "collector": {"replicas": 1, "storage": {"persistent": False}, "config": None},
+        **{part: {"enabled": False} for part in ("serviceMonitor", "prometheusRule", "dashboards")},
+    },
+    "full": {
+        "image": {"repository": "example.org/gpu/rankmem", "tag": "1", "pullSecrets": [{"name": "pull"}]},
+        "agent": {
+            "mig": {"monitor": True},
+            "priorityClassName": "system-node-critical",
+            "supplementalGroups": [44],
+            "extraEnv": [{"name": "LD_LIBRARY_PATH", "value": "/driver/lib64"}],
+            "extraVolumes": [{"name": "driver", "hostPath": {"path": "/opt/driver"}}],
+            "extraVolumeMounts": [{"name": "driver", "mountPath": "/driver"}],
+        },
+        "collector": {
+            "replicas": 5,
+            "bindAddress": "[::]",
+            "config": '[labels]\ncluster = "a: {{ b }} #c"\n',
+            "storage": {"className": "fast"},
+            "extraArgs": ["--keep-days=30"],
+        },
+        "serviceMonitor": {"labels": {"release": "true"}},
+    },
+}
+each_variant = pytest.mark.parametrize("values", VARIANTS.values(), ids=VARIANTS)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """With the chart installed by the guide's own commands."""
+    host = Host("cluster", real_gpu=False, gpus=0)
+    try:
+        server = ApiServer(host)
+        commands = re.search(r"## Install the chart.*?```sh\n(.*?)```", GUIDE, re.DOTALL)[1]
+        server.check("env", f"--chdir={CHECKOUT}", "REGISTRY=example.org", "sh", "-ec", commands)
+        yield server
+    finally:
+        host.close()
+
+
+def pod_of(objects, kind):
+    return only(objects, kind)["spec"]["template"]
+
+
+def test_a_package_has_the_checkouts_rules_dashboards_and_version(tmp_path):
+    assert helm("lint", "--strict", CHART).returncode == 0
+    assert helm("package", CHART, "--destination", tmp_path).returncode == 0
+    version = importlib.metadata.version("rankmem")
+    objects = render(chart=tmp_path / f"rankmem-{version}.tgz")
+
+    files = sorted((DEPLOY / "prometheus/rules").iterdir())
+    groups = [{"interval": "10s"} | group for file in files for group in yaml.safe_load(file.read_text())["groups"]]
+    assert only(objects, "PrometheusRule")["spec"]["groups"] == groups
+    dashboards = {f"rankmem-{file.name}": file.read_text() for file in (CHECKOUT / "grafana/dashboards").iterdir()}
+    assert only(objects, "ConfigMap", "dashboards")["data"] == dashboards
+    agent = pod_of(objects, "DaemonSet")["spec"]
+    assert agent["containers"][0]["image"] == EXAMPLE["spec"]["initContainers"][0]["image"] == f"rankmem:{version}"
+    assert agent["securityContext"]["runAsUser"] == IMAGE_UID
+
+
+def test_a_copy_that_lost_its_links_says_so(tmp_path):
+    shutil.copytree(CHART, tmp_path / "chart", ignore=shutil.ignore_patterns("rules"))
+    assert "helm package" in template({}, chart=tmp_path / "chart").stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"tlsSecret": ""}, "tlsSecret"),
+        ({"tokenSecret": None}, "tokenSecret"),
+        ({"insecure": "false"}, "insecure"),  # which a template would take for true
+        ({"agent": {"mig": {"moniter": True}}}, "moniter"),
+        ({"collector": {"replicas": 0}}, "replicas"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    result = template(values)
+    assert result.returncode != 0
+    assert named in result.stderr
+
+
+def test_an_agent_holds_no_secret_but_its_own():
+    [volume] = [each for each in pod_of(render(), "DaemonSet")["spec"]["volumes"] if each["name"] == "secrets"]
+    keys = [item["key"] for source in volume["projected"]["sources"] for item in source["secret"]["items"]]
+    assert keys == ["ca.crt", "agent"]
+
+
+@each_variant
+def test_the_commands_have_each_flag_and_variable(values):
+    objects = render(values)
+    for kind in ("DaemonSet", "StatefulSet"):
+        [container] = pod_of(objects, kind)["spec"]["containers"]
+        assert unknown_settings(container["args"], [each["name"] for each in container.get("env", ())]) == []
+        assert ("--insecure" in container["args"]) == values.get("insecure", False)
+
+
+@each_variant
+def test_the_api_server_accepts_the_chart(cluster, values):
+    objects = render(values, release="a.long-" * 7 + "name")
+    result = cluster.dry_run(objects)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("created (server dry run)") == len(objects)
+
+
+def test_the_api_server_would_refuse_a_misspelt_field(cluster):
+    text = json.dumps(render(release="misspelt"))
+    slips = {"hostPID": "hostPid", "honorLabels": "honourLabels", "keep_firing_for": "keepFiringFor"}
+    for right, wrong in slips.items():
+        text = text.replace(f'"{right}"', f'"{wrong}"')
+    result = cluster.dry_run(json.loads(text))
+    assert result.returncode != 0
+    assert set(re.findall(r'unknown field "[^"]*\.(\w+)"', result.stderr)) == set(slips.values())
+
+
+def test_pod_security_minds_only_the_examples_socket_and_the_agent(cluster):
+    def refusal(pod, namespace):
+        bare = {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": "pod"}, "spec": pod["spec"]}
+        return cluster.dry_run([bare], f"--namespace={namespace}").stderr
+
+    for level in ("baseline", "restricted"):
+        labels = {"pod-security.kubernetes.io/enforce": level}
+        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": level, "labels": labels}}
+        cluster.check("kubectl", "create", "-f", "-", input=json.dumps(namespace))
+    objects = render({"agent": {"runtimeClassName": ""}, "collector": {"storage": {"persistent": False}}})
+    no_socket = copy.deepcopy(EXAMPLE)
+    no_socket["spec"]["volumes"][0] = {"name": "rankmem-socket", "emptyDir": {}}
+
+    assert refusal(EXAMPLE, "rankmem") == refusal(pod_of(objects, "DaemonSet"), "rankmem") == ""
+    assert 'hostPath volumes (volume "rankmem-socket")' in refusal(EXAMPLE, "baseline")
+    assert "hostPID=true" in refusal(pod_of(objects, "DaemonSet"), "baseline")
+    assert refusal(no_socket, "restricted") == refusal(pod_of(objects, "StatefulSet"), "restricted") == ""
+
+
+def start_prometheus(node, objects):
+    """Configured as the operator would do it, but quicker."""
+    require("prometheus")
+    [endpoint] = only(objects, "ServiceMonitor")["spec"]["endpoints"]
+    [port] = [each["port"] for each in only(objects, "Service")["spec"]["ports"] if each["name"] == endpoint["port"]]
+    labels = dict.fromkeys(("job", "namespace", "pod", "service", "container", "endpoint"), "the-operators")
+    relabelings = json.dumps(endpoint["relabelings"]).replace("targetLabel", "target_label")
+    scrape = {
+        "job_name": "serviceMonitor/rankmem/rankmem-collector/0",
+        "scheme": endpoint.get("scheme", "http"),
+        "honor_labels": endpoint["honorLabels"],
+        "static_configs": [
+            {"targets": [f"{address}:{port}"], "labels": labels | {"__meta_kubernetes_pod_name": pod}}
+            for pod, address in COLLECTORS.items()
+        ],
+        "relabel_configs": json.loads(relabelings.replace("sourceLabels", "source_labels")),
+    }
+    if tls := endpoint.get("tlsConfig"):
+        node.write("/run/ca.crt", node.secret(**tls["ca"]["secret"]))
+        scrape["tls_config"] = {"ca_file": "/run/ca.crt", "server_name": tls["serverName"]}
+        scrape["authorization"] = {"credentials": node.secret(**endpoint["authorization"]["credentials"])}
+    node.write("/run/rules.yml", json.dumps(only(objects, "PrometheusRule")["spec"]).replace('"10s"', '"1s"'))
+    settings = {"global": {"scrape_interval": "1s"}, "rule_files": ["rules.yml"], "scrape_configs": [scrape]}
+    node.write("/run/prometheus.yml", json.dumps(settings))
+    flags = [
+        "--config.file=/run/prometheus.yml",
+        "--storage.tsdb.path=/run/tsdb",
+        "--web.listen-address=127.0.0.1:9090",
+    ]
+    node.start("prometheus", *flags).says("Server is ready")
+
+
+def status_of(node, scheme, path):
+    """Asks as the kubelet does: at the pod's address, with no token, whatever the certificate."""
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    try:
+        url = f"{scheme.lower()}://127.0.0.2:19471{path}"
+        return node.on_its_network(urllib.request.build_opener(*handlers).open, url, timeout=30).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+@pytest.mark.parametrize("variant", ["default", "insecure"])
+def test_the_examples_job_reaches_prometheus_through_the_charts_pods(cluster, bare_host, variant):
+    objects = render(VARIANTS[variant] | {"collector": {"storage": {"persistent": False}}})
+    node = Node(bare_host, objects + cluster.get("secrets"))
+    service, collectors = only(objects, "Service"), pod_of(objects, "StatefulSet")
+    assert service["spec"]["clusterIP"] == "None"
+    assert service["spec"]["selector"].items() <= collectors["metadata"]["labels"].items()
+    assert (
+        only(objects, "ServiceMonitor")["spec"]["selector"]["matchLabels"].items()
+        <= service["metadata"]["labels"].items()
+    )
+    name = "{name}.{namespace}.svc".format(**service["metadata"])
+    node.write("/etc/hosts", "".join(f"{address} {name}\n" for address in COLLECTORS.values()))
+    node.write("/etc/host.conf", "multi on\n")
+
+    example = copy.deepcopy(EXAMPLE)
+    example["spec"]["containers"][0]["command"] = TRAIN
+    for address in COLLECTORS.values():  # here they share a network, so each listens on its own address alone
+        collector, run_inside = node.run(json.loads(json.dumps(collectors).replace("0.0.0.0", address)))
+        collector.says("taking reports")
+    start_prometheus(node, objects)
+    node.run(pod_of(objects, "DaemonSet"))[0].says("reporting to")
+    node.run(example, namespace="team")
+
+    node.shows("count(rankmem_job_info) == 2")
+    [job] = node.shows("job_id:rankmem_job_info:one")
+    assert (job["job_id"], job["namespace"]) == ("team.train", "team")
+    assert node.shows('rankmem_rank_info{source="probe"}')[0]["node"] == "gpu-7"
+    targets = sorted(node.shows("up == 1"), key=str)
+    assert targets == [{"__name__": "up", "job": "rankmem", "instance": pod} for pod in COLLECTORS]
+    probe = collectors["spec"]["containers"][0]["livenessProbe"]["httpGet"]
+    assert status_of(node, probe["scheme"], probe["path"]) == 200
+    assert status_of(node, probe["scheme"], "/metrics") == (200 if variant == "insecure" else 401)
+    if variant == "default":
+        listing = run_inside(re.search(r" -- (rankmem jobs .*?)```", GUIDE, re.DOTALL)[1].replace("\\", "").split())
+        assert (listing.wait(), listing.output.count("team.train")) == (0, 1), listing.output
+
+
+def test_the_liveness_probe_minds_the_agent_and_not_its_collector(bare_host):
+    objects = render(VARIANTS["insecure"])
+    pod = pod_of(objects, "DaemonSet")
+    node = Node(bare_host, objects)
+    agent, run_inside = node.run(pod)
+    agent.says("listening for ranks")
+
+    def verdict():
+        probe = run_inside(pod["spec"]["containers"][0]["livenessProbe"]["exec"]["command"])
+        return probe.wait(), probe.output
+
+    assert verdict() == (0, "")
+    psutil.Process(agent.pid).children()[0].suspend()
+    assert verdict() == (1, "the agent does not answer: DEADLINE_EXCEEDED\n")
+    node.check("mount", "-t", "tmpfs", "none", "/dev")
+    node.write("/dev/nvidiactl", "", mode=0o600)
+    assert verdict() == (1, "this container may not open /dev/nvidiactl\n")
