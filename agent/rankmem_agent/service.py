@@ -108,7 +108,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
     """Opens the ranks' socket and NVML, and yields what they show."""
     ranks, cards = RankService(), CardSource()
     uplink.on_risks = ranks.warn
-    _claim(settings.socket_path)
+    claim_socket(settings.socket_path)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(cards.close)
         stack.callback(ranks.close)
@@ -122,7 +122,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         yield observe(ranks, cards, HostSource(settings.node, Cgroups()), settings.interval_seconds)
 
 
-def _claim(path: Path) -> None:
+def claim_socket(path: Path) -> None:
     """grpcio would take over a live agent's socket, and says little when it cannot bind."""
     if len(os.fsencode(path.absolute())) > SOCKET_PATH_LIMIT:
         raise SetupError(f"cannot listen on {path}: a socket's path has at most {SOCKET_PATH_LIMIT} bytes")

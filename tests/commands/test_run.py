@@ -8,18 +8,19 @@ import re
 import signal
 import subprocess
 import termios
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
-from support.host import PROGRAMS, PYTHON, RANKMEM, series
+from support.host import PROGRAMS, PYTHON, RANKMEM
+from support.own_collector import METRICS, series_at
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
 RUN = (RANKMEM, "run", "--")
 HOLLOW = PROGRAMS / "hollow_torch"
 WAITING_RANK = (PYTHON, "-c", "import sys, torch; sys.stdin.read()")
-METRICS = r"metrics are at (\S+)/metrics"
 ECHO_SIGNALS = """
 import signal
 heard = {signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
@@ -49,7 +50,10 @@ def test_bytes_arguments_and_the_exit_status_pass_untouched(bare_host):
     data, script = bytes(range(256)) * 1000, r'cat; printf "%s|" "$@" >&2; exit 42'
     result = bare_host.finish(*RUN, "sh", "-c", script, "sh", "--help", "", b"\xff *", input=data, text=False)
     assert (result.returncode, result.stdout) == (42, data)
-    assert re.fullmatch(rb"rankmem: metrics are at \S+\n--help\|\|\xff \*\|rankmem: saw no rank.*\n", result.stderr)
+    assert re.fullmatch(
+        rb"rankmem: the page is at \S+ and metrics are at \S+\n--help\|\|\xff \*\|rankmem: saw no rank.*\n",
+        result.stderr,
+    )
 
 
 def test_the_job_inherits_what_it_would_have_without_rankmem(bare_host):
@@ -76,7 +80,7 @@ def test_signals_are_passed_on_one_ctrl_c_arrives_once_and_nothing_is_left_behin
     how = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
     run = host.start(*RUN, PYTHON, "-c", ECHO_SIGNALS, env={"TMPDIR": str(temporary)}, stdin=its_end, **how)
     run.says("ready")
-    wait_for(lambda: series(run.says(METRICS)[1], "rankmem_gpu_total_bytes"), "NVML to be read")
+    wait_for(lambda: series_at(run.says(METRICS)[1], "rankmem_gpu_total_bytes"), "NVML to be read")
     family = psutil.Process(run.pid).children(recursive=True)
     assert len(family) == 2
     assert list(temporary.iterdir())
@@ -106,7 +110,7 @@ def test_a_reader_of_its_output_that_has_gone_costs_neither_the_status_nor_the_r
     run = bare_host.start(*command, cwd=HOLLOW, **pipes)
     url = re.search(METRICS, run.stdout.readline())[1]
     run.stdout.close()
-    wait_for(lambda: series(url, "rankmem_rank_info"), "the rank")
+    wait_for(lambda: series_at(url, "rankmem_rank_info"), "the rank")
     run.stdin.close()
     assert run.wait() == 0
     assert len(json.loads(report.read_text())["jobs"]) == 1
@@ -129,10 +133,10 @@ def test_the_job_runs_when_monitoring_cannot_start(bare_host):
 
 def test_two_at_once_keep_apart_even_when_both_want_one_port(bare_host):
     first = start_rank(bare_host, "--job-id", "first")
-    second = start_rank(bare_host, env={"RANKMEM_JOB_ID": "second", "RANKMEM_HTTP": first.url.removeprefix("http://")})
+    second = start_rank(bare_host, env={"RANKMEM_JOB_ID": "second", "RANKMEM_HTTP": urlsplit(first.url).netloc})
     assert "Address already in use; using a free port" in second.output
     for run, job_id in ((first, "first"), (second, "second")):
-        shown = wait_for(lambda url=run.url: series(url, "rankmem_rank_info"), "its rank")
+        shown = wait_for(lambda url=run.url: series_at(url, "rankmem_rank_info"), "its rank")
         assert [each.labels["job_id"] for each in shown] == [job_id]
     assert [[job["job_id"] for job in finish_rank(run)] for run in (first, second)] == [["first"], ["second"]]
 
@@ -142,15 +146,15 @@ def test_it_uses_an_agent_that_answers_and_its_own_when_that_one_is_frozen(bare_
     collector = bare_host.collector()
     agent = bare_host.agent(collector)
     shared = start_rank(bare_host, "--job-id", "job")
-    assert shared.url == collector.url
+    assert shared.url == f"{collector.url}/metrics"
     job_when(collector, bool)
     assert [job["job_id"] for job in finish_rank(shared)] == ["job"]
     job_when(collector, has_ended)
 
     agent.send_signal(signal.SIGSTOP)
     own = start_rank(bare_host, "--job-id", "other")
-    wait_for(lambda: series(own.url, "rankmem_rank_info", job_id="other"), "its rank")
-    assert own.url != collector.url
+    wait_for(lambda: series_at(own.url, "rankmem_rank_info", job_id="other"), "its rank")
+    assert not own.url.startswith(f"{collector.url}/")
 
 
 def test_with_a_collector_each_node_sees_the_whole_job_and_leaves_no_silent_node(hosts):

@@ -57,7 +57,7 @@ def test_a_watched_job_differs_from_a_bare_one_by_one_thread_and_the_probes_modu
 def test_dataloader_workers_are_silent_and_are_not_ranks(host):
     result, [job] = host.watch(PYTHON, PROGRAMS / "loaders.py", flags=["--job-id", "job"])
     assert (result.returncode, result.stdout) == (0, "done\n"), result.stderr
-    assert re.match(r"rankmem: metrics are at \S+\n\nJob job: loaders.py, 1 rank, 16 steps", result.stderr)
+    assert re.match(r"rankmem: .* metrics are at \S+\n\nJob job: loaders.py, 1 rank, 16 steps", result.stderr)
     assert [rank["steps"] for rank in job["ranks"]] == [16]
 
 

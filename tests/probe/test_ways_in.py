@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from support.host import PROGRAMS, PYTHON, RANKMEM, series
+from support.host import PROGRAMS, PYTHON, RANKMEM
+from support.own_collector import METRICS, series_at
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
@@ -82,8 +83,8 @@ def test_run_reaches_another_python_and_hides_nothing_of_its_own(bare_host, plac
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     run = bare_host.start(RANKMEM, "run", "--", python, "-c", f"{code}; {STAY}", env=env, cwd=HOLLOW, **pipes)
-    url = run.says(r"metrics are at (\S+)/metrics")[1]
-    wait_for(lambda: series(url, "rankmem_rank_info", rank="5", source="probe"), "the rank")
+    url = run.says(METRICS)[1]
+    wait_for(lambda: series_at(url, "rankmem_rank_info", rank="5", source="probe"), "the rank")
     printed, _ = run.communicate()
 
     assert (run.returncode, printed) == (0, bare.stdout)

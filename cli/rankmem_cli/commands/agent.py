@@ -46,12 +46,13 @@ def agent(
 ) -> None:
     """Watch this node's cards, processes and ranks."""
     daemon.quieten_grpc()
-    from rankmem_agent.service import AgentSettings, linked_agent, live_sources
+    from rankmem_agent.service import AgentSettings, claim_socket, linked_agent, live_sources
 
     # --data-dir reaches the command only as a part of `history`, and the spool needs it with --no-history too.
     data_dir: Path = click.get_current_context().params["data_dir"]
 
     async def work() -> None:
+        claim_socket(socket_path)  # a second agent stops here, before it touches the first one's files
         async with contextlib.AsyncExitStack() as stack:
             if collector is None:
                 from rankmem_collector.service import CollectorSettings, running_collector
