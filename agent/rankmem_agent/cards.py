@@ -45,7 +45,7 @@ class CardSource:
             # A driver that is always slow is waited for, or none of its answers would ever count.
             patience_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
             await asyncio.wait([self._reading], timeout=patience_seconds)
-            if self._reading.done() and not self._paused:
+            if self._reading is not None and self._reading.done() and not self._paused:
                 self._waiting_since = None
                 return self._settle(self._reading.result())
         if self._reading is not None and time.monotonic() - self._asked_at > ABANDON_SECONDS:
@@ -77,6 +77,8 @@ class CardSource:
         """Returns once a cycle has something to say of NVML, good or bad."""
         if self._paused:
             self._paused, self._restart_at, self._waiting_since, self._latest = False, 0.0, None, _STARTING
+            if self._reading is not None and self._reading.done():
+                self._reading = None  # from before the pause
         while self.summary().state == machine_pb2.NVML_STATE_STARTING:
             await asyncio.sleep(_LOOK_SECONDS)
 

@@ -272,5 +272,7 @@ def test_a_real_agent_alerts_for_one_user_before_it_has_read_anothers_flood_or_i
         wait_for(lambda: psutil.Process(agent.pid).num_fds() < 100, "the idle connections to be closed")
         newcomer = Rank(bare_host, job_id="newcomer")
         job_when(collector, lambda job: job["ranks"][0]["pid"] == newcomer.pid, "newcomer")
+    counted = {each.labels["limit"]: each.value for each in collector.series("rankmem_node_refusals_total")}
+    assert counted["rate"] >= 1 and counted["connections"] == 300 + 1 - 50
     assert "Traceback" not in agent.output
     flood.stream.close()
