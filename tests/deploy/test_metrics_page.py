@@ -1,10 +1,9 @@
 """docs/metrics.md against real scrapes and the collector's source."""
 
 import re
-from pathlib import Path
 
 from deploy.scraped_demo import ONE_ROUND
-from rankmem_collector import metrics
+from rankmem_collector.exposition.catalogue import HELP
 from support.host import TESTS
 from support.prometheus import DEPLOY
 
@@ -17,18 +16,12 @@ def test_the_page_lists_exactly_the_metrics_of_a_scrape_with_their_labels(scrape
     demo = scraped[1]
     everything = {"match[]": '{__name__=~"rankmem_.+"}', "start": demo.start, "end": demo.end}
     found = demo.prometheus.get("series", **everything)
-    assert {labels["__name__"] for labels in found} == set(ROWS)
+    catalogued = {f"rankmem_{name}" for name in HELP}  # one that needs a rare state is missing from the demo's scrapes
+    assert {labels["__name__"] for labels in found} | catalogued == set(ROWS)
     for labels in found:
         name = labels.pop("__name__")
         section = PAGE[: PAGE.index(f"| `{name}` |")].rpartition("\n## ")[2].partition("\n|")[0]
         assert set(labels) - {"job", "instance"} <= set(re.findall(r"`(\w+)`", section + ROWS[name])), name
-
-
-def test_the_page_lists_every_metric_that_the_source_adds_by_name():
-    """One that needs a rare state would be missing from the demo's scrapes."""
-    named = re.findall(r'\.add\(\s*"(\w+)"', Path(metrics.__file__).read_text())
-    assert len(named) > 10
-    assert {f"rankmem_{name}" for name in named} <= set(ROWS)
 
 
 def test_the_page_lists_exactly_the_recording_rules():

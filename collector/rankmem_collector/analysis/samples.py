@@ -1,15 +1,15 @@
-"""What analysis is fed. Unknown is None."""
+"""What analysis is fed. Unknown is None. They are never changed, but a frozen dataclass is slow to make."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Level:
     allocated_bytes: int
     stranded_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AllocatorSample:
     """rank.proto describes each figure."""
 
@@ -28,7 +28,7 @@ class AllocatorSample:
     step_end: Level | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Neighbour:
     """A process outside the job that holds memory on one of its cards."""
 
@@ -38,7 +38,7 @@ class Neighbour:
     used_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CardSample:
     """One rank on one card at one moment."""
 
@@ -56,7 +56,7 @@ class CardSample:
     neighbours: tuple[Neighbour, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HostSample:
     """A rank's host memory, against the tighter of its node and its cgroup."""
 

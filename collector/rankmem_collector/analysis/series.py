@@ -24,4 +24,5 @@ class Series:
             top_bytes = self.staircase.level_bytes + 2 * self.rise.grown_bytes // self.rise.samples
             self._came_down_from_bytes = max(self._came_down_from_bytes, top_bytes)
         self.staircase.add(level_bytes, now)
-        self.rise = find_rise(self.staircase, self._cause, NOISE_SHARE * whole_bytes)
+        is_flat = len(self.staircase.stairs) == 1  # as most are, at every sample
+        self.rise = None if is_flat else find_rise(self.staircase, self._cause, NOISE_SHARE * whole_bytes)

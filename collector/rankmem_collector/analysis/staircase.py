@@ -55,15 +55,17 @@ class Staircase:
         return self.samples > self._drop.remembered_until or self.samples - stair.sample > self._drop.lasted
 
     def add(self, level_bytes: int, now: Moment) -> None:
-        stairs, since, sample, from_bytes = self.stairs, now, self.samples, self.level_bytes
+        stairs, since, sample, self.now = self.stairs, now, self.samples, now
+        from_bytes = stairs[-1].level_bytes if stairs else 0
+        self.samples += 1
+        if stairs and level_bytes == from_bytes:
+            return
         while stairs and stairs[-1].level_bytes > level_bytes:
             _, since, sample = stairs.pop()
-        if lasted := self.samples - sample:
-            self._drop = _Drop(from_bytes, lasted, self.samples + 2 * lasted)
+        if lasted := self.samples - 1 - sample:
+            self._drop = _Drop(from_bytes, lasted, self.samples - 1 + 2 * lasted)
         if not stairs or stairs[-1].level_bytes < level_bytes:
             stairs.append(Stair(level_bytes, since, sample))
-        self.now = now
-        self.samples += 1
         if len(stairs) > STAIR_LIMIT:
             del stairs[min(range(2, len(stairs) - 1), key=self._detail)]
 

@@ -1,5 +1,7 @@
 """One job: its processes, its OOMs and its alerts."""
 
+import math
+
 from rankmem_collector.analysis import rules
 from rankmem_collector.analysis.alerts import AlertBook
 from rankmem_collector.analysis.clocks import Instant
@@ -13,6 +15,7 @@ from rankmem_collector.state.roster import Roster
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 
 EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
+EVALUATED_RANKS_PER_SECOND = 2500  # so the rules take a few percent of a core however large the job
 
 
 class Job:
@@ -34,7 +37,7 @@ class Job:
         self._fresh_fatal: list[Oom] = []
         self._fatal_heard_at = 0.0
         self._seconds = 0.0
-        self._evaluated_seconds = -EVALUATE_SECONDS
+        self._evaluated_seconds = -math.inf
         self._clock_offsets: dict[str, float] = {}
 
     @property
@@ -75,11 +78,14 @@ class Job:
         # Each node has a clock of its own. The job's is set by whichever has gone furthest since it joined.
         offset = self._clock_offsets.setdefault(report.agent_id, report.monotonic_seconds - self._seconds)
         self._seconds = max(self._seconds, report.monotonic_seconds - offset)
-        if self.roster.live and self._seconds - self._evaluated_seconds >= EVALUATE_SECONDS:
+        if self.roster.live and self._seconds - self._evaluated_seconds >= self._evaluate_seconds():
             self._evaluated_seconds = self._seconds
             ranks = [process.track for process in self.roster.latest()]
             context = JobContext(ranks, self.roster.world_size, self.alerts.firing, self._thresholds)
             self.alerts.update(rules.conditions(context), self._seconds, report.at)
+
+    def _evaluate_seconds(self) -> float:
+        return max(EVALUATE_SECONDS, len(self.roster.live) / EVALUATED_RANKS_PER_SECOND)
 
     def end_process(self, process_id: str, at: float) -> None:
         process = self.roster.live[process_id]

@@ -1,8 +1,9 @@
 """RankImbalance and StageImbalance: does one rank, or one stage, need far more than the others?"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankmem_collector.analysis.alerts import Condition, Severity
 from rankmem_collector.analysis.rules.context import JobContext, about
@@ -13,8 +14,7 @@ from rankmem_collector.analysis.wording import count, size
 STICKINESS = 0.02  # a rank must pass the one already named by this share to take its place
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     rank: RankTrack
     card: CardTrack
     need_bytes: int
@@ -43,24 +43,23 @@ class Spread:
         return self.gap_bytes / self.fullest.need_bytes if self.fullest.need_bytes else 0.0
 
 
-def within_stages(ranks: Sequence[RankTrack], named: int | None = None) -> list[Spread]:
-    return [_spread(members, named) for members in _by_stage(ranks).values() if len(members) > 1]
-
-
-def between_stages(ranks: Sequence[RankTrack], named: int | None = None) -> Spread | None:
-    fullest = [_spread(members, named).fullest for stage, members in _by_stage(ranks).items() if stage is not None]
-    return _spread(fullest, named) if len(fullest) > 1 else None
+def spreads(
+    ranks: Sequence[RankTrack], named_rank: int | None = None, named_stage_rank: int | None = None
+) -> tuple[list[Spread], Spread | None]:
+    """Within each stage, and between the stages' fullest ranks."""
+    stages = _by_stage(ranks)
+    within = [_spread(members, named_rank) for members in stages.values() if len(members) > 1]
+    fullest = [min(members, key=_order(named_stage_rank)) for stage, members in stages.items() if stage is not None]
+    return within, _spread(fullest, named_stage_rank) if len(fullest) > 1 else None
 
 
 def imbalances(job: JobContext) -> Iterator[Condition]:
     if not _ready_to_compare(job):
         return
-    uneven = [
-        each for each in within_stages(job.ranks, job.blamed("RankImbalance")) if _real(job, "RankImbalance", each)
-    ]
+    within, stages = spreads(job.ranks, job.blamed("RankImbalance"), job.blamed("StageImbalance"))
+    uneven = [each for each in within if _real(job, "RankImbalance", each)]
     if uneven:
         yield _rank_imbalance(job, max(uneven, key=lambda spread: spread.gap_bytes))
-    stages = between_stages(job.ranks, job.blamed("StageImbalance"))
     if stages and _real(job, "StageImbalance", stages):
         yield _stage_imbalance(job, stages)
 
@@ -74,11 +73,12 @@ def _by_stage(ranks: Sequence[RankTrack]) -> dict[int | None, list[Member]]:
     return stages
 
 
-def _spread(members: Sequence[Member], named: int | None) -> Spread:
-    def order(member: Member) -> tuple[float, int]:
-        return -member.need_bytes * (1 + STICKINESS * (member.rank.rank == named)), member.rank.rank
+def _order(named: int | None) -> Callable[[Member], tuple[float, int]]:
+    return lambda member: (-member.need_bytes * (1 + STICKINESS * (member.rank.rank == named)), member.rank.rank)
 
-    return Spread(sorted(members, key=order))
+
+def _spread(members: Sequence[Member], named: int | None) -> Spread:
+    return Spread(sorted(members, key=_order(named)))
 
 
 def _ready_to_compare(job: JobContext) -> bool:
