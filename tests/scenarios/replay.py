@@ -8,6 +8,7 @@ from rankmem_agent.model.node import NodeModel
 from rankmem_collector.analysis.risk import risks
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.documents import job_document
+from rankmem_collector.lull import Lull
 from rankmem_collector.state.fleet import Fleet
 from scenarios.catalogue import recording_of
 
@@ -24,11 +25,16 @@ def observations_of(name):
     return recording.read(recording_of(name))
 
 
-def replay(observations, job_id):
+def replay(observations, job_id, lull_seconds=0):
+    """With `lull_seconds`, reports with no news are passed over, as in a large fleet."""
+    lull = Lull()
     model, fleet = NodeModel("node-1"), Fleet(Thresholds(), clock=lambda: 0.0)
     etas, began_at = [], {}
     for observation in observations:
-        fleet.ingest(model.report(observation))
+        report = model.report(observation)
+        if lull.covers(report, lull_seconds):
+            continue
+        fleet.ingest(report)
         for job in (job for job in fleet.jobs() if job.job_id == job_id):
             for process in job.roster.live.values():
                 worst = max(risks(process.track, fleet.thresholds), key=lambda risk: risk.urgency, default=None)

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from rankmem_collector.lull import LONGEST_LULL_SECONDS
 from scenarios import distortions, scorecard
 from scenarios.catalogue import SCENARIOS
 from scenarios.replay import observations_of
@@ -60,6 +61,16 @@ def test_nearly_all_post_mortems_have_the_right_rank_and_cause():
 @pytest.mark.parametrize("name", [name for name, scenario in SCENARIOS.items() if scenario["alerts"]])
 def test_the_other_alerts_fire(name):
     assert score_of(name).missing == []
+
+
+@pytest.mark.parametrize("name", SCORED)
+def test_passing_over_quiet_reports_as_a_large_fleet_does_costs_no_verdict(name):
+    hurried = scorecard.score(name, lull_seconds=LONGEST_LULL_SECONDS)
+    assert verdict(hurried) == verdict(score_of(name))
+    assert (hurried.warned_in_time, hurried.blamed_right) == (
+        score_of(name).warned_in_time,
+        score_of(name).blamed_right,
+    )
 
 
 def test_the_scorecard_in_the_docs_is_current():
