@@ -32,6 +32,8 @@ class Cgroups:
         except OSError:
             return None
         paths = {name: path for line in lines for _, names, path in [line.split(":", 2)] for name in names.split(",")}
+        if ".." in paths.get("memory", paths.get("", "")).split("/"):
+            return None  # outside our cgroup namespace, whose own limits say nothing of it
         if "memory" in paths:
             return str(self._mount / "memory") + paths["memory"]
         return str(self._mount) + paths[""] if "" in paths else None

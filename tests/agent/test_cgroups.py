@@ -145,3 +145,9 @@ def test_a_rank_that_ended_otherwise_was_not_the_victim(machine):
     machine.observe(RankEvent(process_id="c", message=RankMessage(goodbye=Goodbye())))
     machine.oom_kill(TASK)
     assert machine.kills_after(a=SIGTERM, b=1, c=None) == {}
+
+
+def test_a_process_outside_the_agents_cgroup_namespace_has_no_known_limit(tmp_path):
+    (tmp_path / str(PID)).mkdir()
+    (tmp_path / str(PID) / "cgroup").write_text("0::/../../pod1/container\n")
+    assert Cgroups(tmp_path, tmp_path / "cgroup").path_of(PID) is None
