@@ -14,6 +14,7 @@ demo-live: .venv/.installed-test ## Watch a live torch pipeline on eight simulat
 
 test: .venv/.installed-test
 	tests/install-programs
+	tests/install-kubernetes
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-gpu: .venv/.installed-test ## The tests that run torch's CUDA build, on this machine's real cards.
