@@ -18,5 +18,10 @@ scrape_configs:
     # A target's own `node` or `namespace` label would otherwise push ours aside, to `exported_node`.
     honor_labels: true
     # No sample_limit: past it the whole scrape fails, and takes every job's alerts with it.
+    # An installed collector asks for a token, and may have TLS. deploy/install turns on the lines that it needs in
+    # its copy of this file, /etc/rankmem/prometheus.yml.
+    # authorization: {credentials_file: /etc/rankmem/reader.token}
+    # scheme: https
+    # tls_config: {ca_file: /etc/rankmem/ca.pem}
     static_configs:
       - targets: ["127.0.0.1:19471"] # every collector; agents are not scraped

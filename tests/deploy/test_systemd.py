@@ -1,18 +1,20 @@
-"""The shipped units, by systemd-analyze and under a real systemd."""
+"""The shipped units by systemd-analyze, and deploy/install under a real systemd."""
 
-import contextlib
+import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
-import sysconfig
+import zipfile
 from pathlib import Path
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from support.host import PYTHON, RANKMEM, TESTS
+from deploy.machine import INSTALL, PYTHON, boot
+from support.certificates import Certificates
+from support.host import RANKMEM, TESTS
 from support.programs import require
 from support.prometheus import DEPLOY
 from support.waiting import wait_for
@@ -20,14 +22,27 @@ from support.waiting import wait_for
 UNITS = sorted((DEPLOY / "systemd").glob("*.service"))
 SERVICES = [unit.stem for unit in UNITS]
 INSTALLED = "/opt/rankmem/bin/rankmem"
+INSTALL_ALL = (INSTALL, "all", "--wheels=/wheels", "--python", PYTHON)
 GIB = 1 << 30
-JOB = f"import rankmem, time, torch; rankmem.attach(); held = torch.empty({GIB // 4}, device='cuda'); time.sleep(600)"
-# A plain socket, since this runs many times and urllib is slow to import.
-SCRAPE = """
-import socket
-with socket.create_connection(("127.0.0.1", 19471), 30) as collector:
-    collector.sendall(b"GET /metrics HTTP/1.0\\r\\n\\r\\n")
-    print(collector.makefile().read().partition("\\n\\n")[2])
+# It has the probe from its start, but loads torch, and so the rest of the probe, only when it is told to.
+JOB = f"""
+import os, time
+open("/tmp/started", "w").close()
+while not os.path.exists("/go"):
+    time.sleep(0.2)
+import torch
+held = torch.empty({GIB // 4}, device="cuda")
+time.sleep(600)
+"""
+JOB_UNIT = f"""[Service]
+User=ann
+Environment=PYTHONPATH=/opt/rankmem/probe:/opt/packages LD_PRELOAD=/opt/gpusim/libcuda.so.1 RANKMEM_JOB_ID=anns-job
+ExecStart={PYTHON} /job.py
+"""
+PROMETHEUS_UNIT = """[Service]
+User=prometheus
+ExecStart=/usr/bin/prometheus --config.file=/etc/rankmem/prometheus.yml --storage.tsdb.path=/tmp/prometheus \\
+  --web.listen-address=127.0.0.1:9090
 """
 each_unit = pytest.mark.parametrize("unit", UNITS, ids=SERVICES)
 
@@ -51,66 +66,6 @@ def test_exposure_is_at_most_3(unit):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def lay_out(files, gpusim):
-    """Writes the machine's files, and returns the folders that it borrows. None can stay in a home folder."""
-    python = f"/opt/python/bin/python{sysconfig.get_python_version()}"
-    sources = [f"/opt/checkout/{folder}" for folder in ("probe", "proto", "agent", "collector", "cli")]
-    environment = (
-        f"PYTHONPATH={':'.join(sources)}:/opt/packages\n"
-        "LD_LIBRARY_PATH=/opt/python/lib:/opt/gpusim\n"
-        "GPUSIM_LEDGER=/dev/gpusim\n"  # in /dev, so that hardening which hides /dev/nvidia* hides this too
-    )
-    texts = {
-        INSTALLED: f"#!{python}\nfrom rankmem_cli.main import main\nmain()\n",
-        "/etc/passwd": "root:x:0:0::/:/bin/sh\nann:x:1234:1234::/:/bin/sh\n",
-        "/etc/group": "root:x:0:\nann:x:1234:\n",
-        "/etc/sysusers.d/rankmem.conf": (DEPLOY / "systemd/rankmem.sysusers").read_text(),
-        "/etc/rankmem/agent.env": environment + "RANKMEM_NODE=gpu-7\n",
-        "/etc/rankmem/collector.env": environment,
-        "/etc/job.env": environment + "LD_PRELOAD=/opt/gpusim/libcuda.so.1\nRANKMEM_JOB_ID=anns-job\n",
-        "/units/job.service": f'[Service]\nUser=ann\nEnvironmentFile=/etc/job.env\nExecStart={python} -c "{JOB}"\n',
-        "/units/service.d/output.conf": "[Service]\nStandardOutput=append:/var/output\n",  # there is no journal
-        **{f"/units/{name}.target": "[Unit]\nDefaultDependencies=no\n" for name in ("sysinit", "basic", "test")},
-        **{f"/units/{unit.name}": unit.read_text() for unit in UNITS},
-    }
-    for name, text in texts.items():
-        path = files / name.lstrip("/")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    (files / INSTALLED.lstrip("/")).chmod(0o755)
-    borrowed = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib"), "checkout": TESTS.parent}
-    return [f"{source}:/opt/{name}" for name, source in (borrowed | {"gpusim": gpusim}).items()]
-
-
-class Machine:
-    def __init__(self, pid):
-        self._enter = ["nsenter", f"--target={pid}"]
-        self.root = Path(f"/proc/{pid}/root")
-
-    def systemctl(self, *arguments):
-        command = [*self._enter, "--mount", "--pid", "--net", "systemctl", *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, env={"PATH": "/usr/bin:/usr/sbin"})
-        assert result.returncode == 0, result.stderr + self.output()
-        return result.stdout.strip()
-
-    def show(self, service, name):
-        return self.systemctl("show", "--value", f"--property={name}", service)
-
-    def output(self):
-        log = self.root / "var/output"
-        return log.read_text() if log.exists() else ""
-
-    def shows(self, name, **labels):
-        """Waits for a sample above zero in /metrics, and returns its value."""
-
-        def found():
-            scrape = subprocess.run([*self._enter, "--net", PYTHON, "-IS", "-c", SCRAPE], capture_output=True)
-            samples = (s for family in text_string_to_metric_families(scrape.stdout.decode()) for s in family.samples)
-            return max((s.value for s in samples if s.name == name and labels.items() <= s.labels.items()), default=0)
-
-        return wait_for(found, lambda: f"{name} {labels}; the services said:\n{self.output()}")
-
-
 @pytest.fixture
 def cgroup():
     mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2"]
@@ -127,33 +82,139 @@ def cgroup():
 
 @pytest.fixture
 def machine(cgroup, host):
-    require("systemctl", "systemd-sysusers", "unshare", "nsenter", "setpriv")
-    files = host.folder / "files"
-    views = lay_out(files, gpusim=host.env["LD_LIBRARY_PATH"].split(":")[0])
-    boot = host.start(Path(__file__).with_name("boot-systemd"), cgroup, files, *views, env={"LD_PRELOAD": ""})
-
-    def booted():
-        assert boot.poll() is None, boot.output
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(boot.pid).children():
-                if child.name() == "systemd" and Path(f"/proc/{child.pid}/root/run/systemd/private").exists():
-                    return Machine(child.pid)
-        return None
-
-    machine = wait_for(booted, lambda: f"systemd:\n{boot.output}")
-    ledger = machine.root / "dev/gpusim"
-    ledger.touch()
-    ledger.chmod(0o666)
+    require("prometheus")
+    machine = boot(host, cgroup)
+    wheels = [sys.executable, "-m", "pip", "wheel", "-qq", "--wheel-dir", host.folder / "wheels", TESTS.parent]
+    subprocess.run(wheels, check=True)
+    shutil.copytree(host.folder / "wheels", machine.root / "wheels")
+    machine.write("/job.py", JOB)
+    machine.write("/units/job.service", JOB_UNIT)
+    machine.write("/units/prometheus.service", PROMETHEUS_UNIT)
+    machine.systemctl("daemon-reload")
     return machine
 
 
-def test_the_units_serve_another_users_job_and_come_back_from_a_kill_and_a_freeze(machine):
-    def sees_the_job():
-        assert machine.shows("rankmem_rank_allocated_bytes", job_id="anns-job", node="gpu-7") == GIB
-        machine.shows("rankmem_job_info", job_id="anns-job", user="ann")  # the kernel's word on who it is
-        machine.shows("rankmem_rank_non_torch_bytes", job_id="anns-job")  # NVML, joined on the PID
-        machine.shows("rankmem_rank_host_bytes", job_id="anns-job")  # another user's /proc
+@pytest.mark.timeout(600)
+def test_an_installation_from_its_first_day_to_its_last(machine, host):
+    """One test, since each step needs the one before, and an installation is dear."""
+    bare = everything_on(machine)
+    refuses_mistakes_in_one_line(machine)
+    assert everything_on(machine) == bare
 
+    machine.check(*INSTALL_ALL, "--node", "gpu-7", "--label", "cluster=north")
+    assert all(machine.show(service, "UnitFileState") == "enabled" for service in SERVICES)
+    assert machine.check("env", "-i", "/opt/rankmem/slurm/task-prolog") == "export PYTHONPATH=/opt/rankmem/probe"
+    asks_for_tokens_that_only_its_own_can_read(machine)
+    changes_nothing_when_repeated(machine)
+    upgrades_under_a_job_and_keeps_edits(machine)
+    sees_the_job(machine)
+    comes_back_from_a_kill_and_a_freeze(machine)
+    takes_certificates_and_their_renewal(machine, Certificates(host.folder / "certificates"))
+    assert "Traceback" not in machine.output()
+    undoes_itself(machine, bare)
+
+
+def everything_on(machine):
+    names = machine.check("sh", "-c", "find /etc /usr/local /var/lib; find /opt -maxdepth 1").split("\n")
+    # The tools that make accounts leave backups and a lock.
+    paths = {name for name in names if not name.endswith(("-", "shadow", ".lock"))}
+    return paths | set((machine.read("/etc/passwd") + machine.read("/etc/group")).splitlines())
+
+
+def refuses(machine, *arguments, saying, user="root"):
+    result = machine.run(INSTALL, *arguments, user=user)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert saying in result.stderr
+
+
+def refuses_mistakes_in_one_line(machine):
+    for arguments, saying in {
+        (): "agent, collector or all",
+        ("all", "--colector", "a:1"): "no '--colector'",
+        ("all", "--node"): "--node needs a value",
+        ("all", "--node", "a\nRANKMEM_INSECURE=1"): "cannot hold",
+        ("all", "--purge"): "goes with --undo",
+        ("agent", "--undo"): "takes only --purge",
+        ("agent",): "needs --collector",
+        ("agent", "--collector=localhost:19470"): "needs --credentials",
+        ("collector", "--node=a"): "for an agent",
+        ("all", "--credentials=/tmp"): "has no agent.token",
+        ("all", "--wheels=/tmp"): "no wheel of rankmem",
+        ("all", "--python=/bin/false"): "not Python 3.10",
+    }.items():
+        refuses(machine, *arguments, saying=saying)
+    refuses(machine, "all", saying="as root", user="ann")
+
+
+def readers_of(machine, name):
+    users = ("ann", "prometheus", *SERVICES)
+    return {user for user in users if machine.run("test", "-r", f"/etc/rankmem/{name}", user=user).returncode == 0}
+
+
+def asks_for_tokens_that_only_its_own_can_read(machine):
+    machine.check("usermod", "-aG", "rankmem-readers", "prometheus")
+    machine.systemctl("start", "prometheus")
+    assert readers_of(machine, "agent.token") == set(SERVICES)
+    assert readers_of(machine, "reader.token") == {"prometheus", "rankmem-collector"}
+    assert machine.read("/etc/rankmem/agent.token") != machine.read("/etc/rankmem/reader.token")
+    assert machine.check("curl", "-so", "/dev/null", "-w", "%{http_code}", machine.metrics, user="ann") == "401"
+    assert "token" in machine.run("rankmem", "jobs", "--collector=127.0.0.1:19470", user="ann").stderr
+
+
+def changes_nothing_when_repeated(machine):
+    def state():
+        files = machine.check("find", "/etc/rankmem", "/opt/rankmem/releases", "-type", "f", "-printf", "%p %i %T@\\n")
+        return files, [machine.show(service, "MainPID") for service in SERVICES]
+
+    before = state()
+    machine.check(*INSTALL_ALL, "--node", "gpu-7")
+    assert state() == before
+
+
+def upgrades_under_a_job_and_keeps_edits(machine):
+    machine.systemctl("start", "job")
+    wait_for((machine.root / "tmp/started").exists, "the job to start")
+    # The next release's probe has nothing in common with this one's.
+    (wheel,) = machine.root.glob("wheels/rankmem-*.whl")
+    with zipfile.ZipFile(wheel) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(wheel, "w") as new:
+        for name, content in (members | {"rankmem_cli/probe_dir/rankmem/_hooks.py": b""}).items():
+            new.writestr(name, content)
+    settings = machine.read("/etc/rankmem/collector.env").replace("north", "south")
+    machine.write("/etc/rankmem/collector.env", settings)
+    machine.write("/etc/rankmem/rules/health.yml", "groups: []\n")
+    token = machine.read("/etc/rankmem/reader.token")
+
+    said = machine.check(*INSTALL_ALL, "--label", "cluster=north")
+
+    assert "Kept your RANKMEM_LABEL" in said
+    assert machine.read("/etc/rankmem/collector.env") == settings
+    assert machine.read("/etc/rankmem/rules/health.yml") == "groups: []\n"
+    assert machine.read("/etc/rankmem/reader.token") == token
+    assert machine.read("/opt/rankmem/probe/rankmem/_hooks.py") == ""
+    (release,) = (machine.root / "opt/rankmem/releases").iterdir()
+    assert all(release.name in machine.read(f"/proc/{machine.show(each, 'MainPID')}/cmdline") for each in SERVICES)
+    machine.write("/go", "")
+    prometheus_shows(machine, 'job_id:rankmem_job_info:one{job_id="anns-job", cluster="south"}')
+
+
+def prometheus_shows(machine, query):
+    def found():
+        answer = machine.run("curl", "-sf", "127.0.0.1:9090/api/v1/query", "--data-urlencode", f"query={query}").stdout
+        return answer and json.loads(answer)["data"]["result"]
+
+    wait_for(found, lambda: f"{query} in Prometheus:\n{machine.output()}", seconds=180)
+
+
+def sees_the_job(machine):
+    assert machine.shows("rankmem_rank_allocated_bytes", job_id="anns-job", node="gpu-7") == GIB
+    machine.shows("rankmem_job_info", job_id="anns-job", user="ann")  # the kernel's word on who it is
+    machine.shows("rankmem_rank_non_torch_bytes", job_id="anns-job")  # NVML, joined on the PID
+    machine.shows("rankmem_rank_host_bytes", job_id="anns-job")  # another user's /proc
+
+
+def comes_back_from_a_kill_and_a_freeze(machine):
     def comes_back_from(signal):
         before = {service: machine.show(service, "MainPID") for service in SERVICES}
         machine.systemctl("kill", "--kill-whom=main", f"--signal={signal}", *SERVICES)
@@ -164,10 +225,8 @@ def test_the_units_serve_another_users_job_and_come_back_from_a_kill_and_a_freez
             )
 
         wait_for(lambda: all(map(is_back, SERVICES)), lambda: f"a restart after {signal}:\n{machine.output()}")
-        sees_the_job()
+        sees_the_job(machine)
 
-    machine.systemctl("start", *SERVICES, "job")  # returns once each service has said that it is ready
-    sees_the_job()
     for service in SERVICES:
         assert (machine.root / "var/lib" / service).stat().st_uid == int(machine.show(service, "UID")) != 0
     socket_folder = os.open(machine.root / "run/rankmem", os.O_PATH)  # held as a container's mount holds it
@@ -176,11 +235,53 @@ def test_the_units_serve_another_users_job_and_come_back_from_a_kill_and_a_freez
     comes_back_from("KILL")
 
     assert all(machine.show(service, "WatchdogUSec") == "1min" for service in SERVICES)
-    (machine.root / "units/service.d/impatient.conf").write_text("[Service]\nWatchdogSec=8\nTimeoutStopSec=1\n")
+    impatient = machine.write(
+        "/units/rankmem-.service.d/impatient.conf", "[Service]\nWatchdogSec=8\nTimeoutStopSec=1\n"
+    )
     machine.systemctl("daemon-reload")
     machine.systemctl("restart", *SERVICES)
     comes_back_from("STOP")
+    impatient.unlink()
 
     assert os.access("agent.sock", os.F_OK, dir_fd=socket_folder)
     os.close(socket_folder)
-    assert "Traceback" not in machine.output()
+
+
+def takes_certificates_and_their_renewal(machine, certificates):
+    def install():
+        shutil.copytree(certificates.folder, machine.root / "credentials", dirs_exist_ok=True)
+        machine.check(*INSTALL_ALL, "--credentials", "/credentials", "--listen", "0.0.0.0:19470")
+        return [machine.show(service, "MainPID") for service in SERVICES]
+
+    def serves_the_newest():
+        shown = machine.run("sh", "-c", "openssl s_client -connect 127.0.0.1:19471 </dev/null").stdout
+        return (certificates.folder / "collector.pem").read_text() in shown
+
+    running = install()
+    machine.metrics = machine.metrics.replace("http", "https")
+    machine.systemctl("restart", "prometheus")
+    assert readers_of(machine, "collector.key") == {"rankmem-collector"}
+    assert {path.name for path in machine.root.glob("etc/rankmem/*.key")} == {"collector.key"}
+    sees_the_job(machine)
+    certificates.renew()
+    assert install() == running
+    wait_for(serves_the_newest, "the renewed certificate")
+    prometheus_shows(machine, "up == 1 and timestamp(up) > " + machine.check("date", "+%s"))
+
+
+def undoes_itself(machine, bare):
+    machine.systemctl("stop", "prometheus")
+    slurm = machine.write("/run/slurm/conf/slurm.conf", "TaskProlog=/opt/rankmem/slurm/task-prolog\n")
+    refuses(machine, "--undo", saying="take it out of /run/slurm/conf/slurm.conf")
+    slurm.write_text("#" + slurm.read_text())
+
+    machine.check(INSTALL, "--undo")
+    left = {name for name in everything_on(machine) - bare if not name.startswith("/var/lib/rankmem-")}
+    assert left == {"/etc/rankmem" + name for name in ("", "/collector.env", "/rules", "/rules/health.yml")}
+    assert {path.stat().st_uid for path in machine.root.glob("var/lib/rankmem-collector/*.sqlite")} == {0}
+    assert [machine.show(each, "ActiveState") for each in (*SERVICES, "job")] == ["inactive", "inactive", "active"]
+    assert not (machine.root / "run/rankmem").exists()
+
+    machine.check(INSTALL, "--undo", "--purge")
+    assert everything_on(machine) == bare
+    assert machine.check(INSTALL, "--undo") == "Nothing is installed."
