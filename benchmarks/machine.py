@@ -1,0 +1,41 @@
+"""A simulated GPU host to measure on, and the kernel's figures for its processes."""
+
+import compileall
+import contextlib
+import ctypes
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks import ROOT
+from support.host import Host
+
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def simulated_host() -> Iterator[Host]:
+    """Eight simulated cards. The code has its bytecode, as it does once installed."""
+    for folder in ("probe", "proto", "agent", "collector", "cli"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
+    with contextlib.closing(Host("benchmark", real_gpu=False)) as host:
+        yield host
+
+
+def family(pid: int) -> list[psutil.Process]:
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its live children, to the nanosecond: /proc counts in hundredths of a second."""
+    total, clock = 0.0, ctypes.c_int()
+    for process in family(pid):
+        if ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)) == 0:
+            total += time.clock_gettime(clock.value)
+    return total
+
+
+def pss_bytes(pid: int) -> int:
+    return sum(process.memory_full_info().pss for process in family(pid))

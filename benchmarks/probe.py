@@ -1,0 +1,91 @@
+"""What the probe costs a rank with a short step, beside no monitor, TraceML and stormlog.
+
+Each monitor has a process of its own, and they take turns to train, so that all meet the same machine.
+"""
+
+import json
+import select
+import socket
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.machine import MIB, simulated_host
+from benchmarks.table import Row, figure, spread
+from support.host import PYTHON, Host, Started
+from support.waiting import wait_for
+
+JOB = Path(__file__).with_name("jobs") / "timed_steps.py"
+PART = "Probe (simulated)"
+NONE, OURS = "no monitor", "rankmem"
+WARM_UP_STEPS = 50
+
+Costs = dict[str, float]
+
+
+class Trainee:
+    def __init__(self, host: Host, monitor: str) -> None:
+        path = host.folder / f"{monitor}.sock"
+        with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+            process = _start(host, monitor, path)
+            wait_for(lambda: process.poll() is not None or select.select([listener], [], [], 0)[0], monitor)
+            assert process.poll() is None, process.output
+            self._turns = listener.accept()[0].makefile("rw")
+        self.first_steps = [self.train(1) for _ in range(2)]
+        self.train(WARM_UP_STEPS)
+
+    def train(self, steps: int) -> Costs:
+        print(steps, file=self._turns, flush=True)
+        return json.loads(self._turns.readline())
+
+
+def _start(host: Host, monitor: str, path: Path) -> Started:
+    if monitor == "TraceML":
+        return peers.start(host, peers.FOLDER / "bin/traceml", "run", JOB, "--args", monitor, path)
+    if monitor == "stormlog":
+        return peers.start(host, JOB, monitor, path)
+    return host.start(PYTHON, JOB, monitor, path, env={"RANKMEM_ATTACH": str(int(monitor == OURS))})
+
+
+def measure(quick: bool) -> Iterator[Row]:
+    rounds, steps = (1, 20) if quick else (5, 1200)
+    no_peers = "no peers in a quick run" if quick else peers.obstacle()
+    with simulated_host() as host:
+        collector = host.collector()
+        host.agent(collector)
+        trainees = {name: Trainee(host, name) for name in (NONE, OURS, *(() if no_peers else ("TraceML", "stormlog")))}
+        turns = [{name: trainee.train(steps) for name, trainee in trainees.items()} for _ in range(rounds)]
+        wait_for(lambda: collector.series("rankmem_rank_allocated_bytes"), "the probe's samples at the collector")
+    yield from _steady_rows(turns, steps, no_peers)
+    yield from _census_rows(trainees[OURS].first_steps[1], trainees[NONE].first_steps[1])
+
+
+def _steady_rows(turns: list[dict[str, Costs]], steps: int, no_peers: str) -> Iterator[Row]:
+    def added(monitor: str, cost: Callable[[Costs], float]) -> list[float]:
+        return [cost(turn[monitor]) - cost(turn[NONE]) for turn in turns]
+
+    def row(what: str, limit: float | None, unit: str, cost: Callable[[Costs], float], beside: str = "") -> Row:
+        others = [f"{name} {spread(added(name, cost), unit)}" for name in turns[0] if name not in (NONE, OURS)]
+        target = "" if limit is None else f"≤ {limit} {unit}".replace(" %", "%").strip()
+        met = None if limit is None else statistics.median(added(OURS, cost)) <= limit
+        return Row(PART, what, target, spread(added(OURS, cost), unit), beside or "; ".join(others) or no_peers, met)
+
+    def step_ms(costs: Costs) -> float:
+        return costs["seconds"] / steps * 1e3
+
+    bare_step = f"a whole step takes {spread((step_ms(turn[NONE]) for turn in turns), 'ms')}"
+    yield row("Training thread, each step", 10, "µs", lambda costs: costs["hook_seconds"] / steps * 1e6, bare_step)
+    yield row("Wall time added to a step", None, "ms", step_ms)
+    yield row("Own threads, of a core", 0.2, "%", lambda costs: costs["other_threads_seconds"] / costs["seconds"] * 100)
+    yield row("Memory added", 3, "MiB", lambda costs: costs["memory_bytes"] / MIB)
+    for what, limit, name in (("Threads added", 1, "threads"), ("GPU bytes added", 0, "gpu_bytes")):
+        most = {monitor: max(turn[monitor][name] - turn[NONE][name] for turn in turns) for monitor in turns[0]}
+        others = "; ".join(f"{monitor} {number:,}" for monitor, number in most.items() if monitor not in (NONE, OURS))
+        yield Row(PART, what, str(limit), f"{most[OURS]:,}", others or no_peers, most[OURS] <= limit)
+
+
+def _census_rows(ours: Costs, bare: Costs) -> Iterator[Row]:
+    took_ms = (ours["hook_seconds"] - bare["hook_seconds"]) * 1e3
+    passing_mib = (ours["passing_bytes"] - bare["passing_bytes"]) / MIB
+    yield Row(PART, "The census, once, after step 2", "", f"{figure(took_ms)} ms; {figure(passing_mib)} MiB meanwhile")
