@@ -4,13 +4,14 @@ Nothing here needs a descriptor of its own, since it matters most when there is 
 """
 
 import contextlib
+import functools
 import os
 import resource
 import socket
 import stat
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rankmem_agent.exits import Lifetime
@@ -37,9 +38,10 @@ def open_connections() -> list[Connection]:
     inodes = {inode: descriptor for descriptor in _descriptors() if (inode := _socket_inode(descriptor))}
     for inode in _by_inode.keys() - inodes.keys():
         del _by_inode[inode]
+    lifetime_of = functools.cache(Lifetime)  # a flood has one PID
     for inode, descriptor in inodes.items():
         if inode not in _by_inode:
-            _by_inode[inode] = _examine(descriptor, inode)
+            _by_inode[inode] = _examine(descriptor, inode, lifetime_of)
     return [connection for connection in _by_inode.values() if connection]
 
 
@@ -61,7 +63,7 @@ def shed(limit: int) -> list[int]:
     return uids
 
 
-def _examine(descriptor: int, inode: int) -> Connection | None:
+def _examine(descriptor: int, inode: int, lifetime_of: Callable[[int], Lifetime]) -> Connection | None:
     try:
         with _borrowed(descriptor) as borrowed:
             own_name = borrowed.getsockname()
@@ -75,7 +77,7 @@ def _examine(descriptor: int, inode: int) -> Connection | None:
         return None
     if _socket_inode(descriptor) != inode:  # grpcio may close a descriptor, and reuse its number, at any time
         return None
-    return Connection(descriptor, inode, peer_name, uid, Lifetime(pid) if pid else None)
+    return Connection(descriptor, inode, peer_name, uid, lifetime_of(pid) if pid else None)
 
 
 @contextlib.contextmanager

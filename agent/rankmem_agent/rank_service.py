@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ POLL_WAIT_SECONDS = 0.05  # a rank that is busy holding the GIL is heard next cy
 ACK_HOLD_SECONDS = 0.1  # of the 250 ms that a probe waits
 ACK_PACE_SECONDS = 0.02  # with no cycle to wait for; keeps a job that catches OOMs in a loop within its rate
 LAST_WORDS_SECONDS = 0.5
+SHED_GAP_SECONDS, SHED_WATCH_SECONDS = 0.02, 3.0
 MESSAGES_PER_CYCLE = 256  # a rank that sends more is not read until the next one
 
 _POLL = AgentMessage(poll=Poll())
@@ -41,6 +43,7 @@ class RankService:
         self._events: list[RankEvent] = []
         self._cycle_ended = asyncio.Event()
         self._next_cycle_ended = asyncio.Event()
+        self._shedding: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def handlers(self) -> grpc.GenericRpcHandler:
@@ -55,9 +58,8 @@ class RankService:
         for process in self._processes.values():
             process.messages = 0
         self.quotas.begin_cycle()
-        limit = connections.connection_limit(self.quotas.limits.connections)
-        for uid in connections.shed(limit):
-            self.quotas.refused(uid, OverLimitError("connections", f"{limit} connections"))
+        if (self._shedding is None or self._shedding.done()) and self._shed():
+            self._shedding = self._spawn(self._keep_shedding())
 
     def end_cycle(self) -> None:
         self._cycle_ended.set()
@@ -161,6 +163,21 @@ class RankService:
             process.answered.set()
         process.said_goodbye |= kind == "goodbye"
         process.messages += 1
+
+    def _shed(self) -> bool:
+        limit = connections.connection_limit(self.quotas.limits.connections)
+        uids = connections.shed(limit)
+        for uid in uids:
+            self.quotas.refused(uid, OverLimitError("connections", f"{limit} connections"))
+        return bool(uids)
+
+    async def _keep_shedding(self) -> None:
+        """A client that connects in a loop can take every descriptor in less than a cycle."""
+        shed_at = time.monotonic()
+        while time.monotonic() - shed_at < SHED_WATCH_SECONDS:
+            await asyncio.sleep(SHED_GAP_SECONDS)
+            if self._shed():
+                shed_at = time.monotonic()
 
     def _hurry(self, user: User) -> bool:
         """Asks for a cycle now. Returns whether one is coming."""
