@@ -232,3 +232,15 @@ def test_it_says_when_the_collector_is_away_and_recovers(browser, tmp_path):
             expect(page.locator("#timeline h2")).to_have_text("Rank 0 over time")
             tab.forgive("404|net::ERR_")
             tab.check()
+
+
+def test_a_token_in_the_address_opens_a_guarded_collector(bare_host, tab):
+    token = "c2VjcmV0+c2VjcmV0/c2VjcmV0c2VjcmV0=="
+    readers, agents = bare_host.folder / "readers", bare_host.folder / "agents"
+    for file, secret in ((readers, token), (agents, token[::-1].strip("="))):
+        file.touch(0o600)
+        file.write_text(secret)
+    collector = bare_host.collector("--reader-token-file", readers, "--agent-token-file", agents)
+    page = tab.open(f"{collector.url}/?token={token}")
+    expect(page.locator("h1")).to_have_text("No jobs yet.")
+    page.goto("about:blank")

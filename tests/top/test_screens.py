@@ -29,7 +29,7 @@ def jobs():
         stage.play("neighbour")
         stage.play("cpu_only", share=0.7)
         stage.hear(made_up("large", 64, stages=4))
-        found = {job["job_id"]: job for job in current_jobs([Client(collector=stage.target)] * 2, "", None)}
+        found = {job["job_id"]: job for job in current_jobs([Client(collector=stage.target)], "", None)}
     odd = json.loads(json.dumps(found["leak"]).replace("leak.py", "leak").replace('"leak"', json.dumps(HOSTILE)))
     return found | {"odd": odd}
 

@@ -6,7 +6,6 @@ from typing import Protocol, runtime_checkable
 
 from rankmem_cli.past.sources import Source
 from rankmem_collector.history.records import Document
-from rankmem_proto.address import SetupError
 from rankmem_proto.v1.query_pb2 import JobsRequest
 
 PATIENCE_SECONDS = 20.0
@@ -21,24 +20,12 @@ class LiveSource(Protocol):
 
 def current_jobs(sources: Sequence[Source], job_id: str, node: str | None) -> list[Document]:
     """All jobs if `job_id` is empty. With a `node`, only those that have a rank there."""
-    live = [source for source in sources if isinstance(source, LiveSource)]
-    jobs = _held(live, job_id) if live else [job for source in sources for job in _checkpoints(source, job_id)]
+    source = sources[0]  # the data folder comes last, and is the only one if nothing answers
+    if isinstance(source, LiveSource):
+        jobs = [job for job in source.jobs(JobsRequest(job_id=job_id), PATIENCE_SECONDS) if job["ranks"]]
+    else:
+        jobs = _checkpoints(source, job_id)
     return [job for job in jobs if node is None or any(rank.get("node") == node for rank in job.get("ranks") or ())]
-
-
-def _held(sources: Sequence[LiveSource], job_id: str) -> list[Document]:
-    found: dict[object, Document] = {}
-    failures = []
-    for source in sources:
-        try:
-            for job in source.jobs(JobsRequest(job_id=job_id), PATIENCE_SECONDS):
-                processes = tuple((rank.get("node"), rank.get("pid")) for rank in job["ranks"][:1])
-                found.setdefault((job["job_id"], processes), job)  # two replicas hold each job
-        except SetupError as error:
-            failures.append(error)
-    if len(failures) == len(sources):
-        raise failures[0]
-    return [job for job in found.values() if job["ranks"]]
 
 
 def _checkpoints(folder: Source, job_id: str) -> list[Document]:

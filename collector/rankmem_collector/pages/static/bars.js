@@ -9,7 +9,9 @@ function sum(parts) {
 
 /** [key, bytes] of the parts that are not empty, in the order in which they are drawn. */
 function inOrder(parts) {
-  return Object.keys(PARTS).filter((key) => parts[key]).map((key) => [key, parts[key]]);
+  return Object.keys(PARTS)
+    .filter((key) => parts[key])
+    .map((key) => [key, parts[key]]);
 }
 
 function swatch(key) {

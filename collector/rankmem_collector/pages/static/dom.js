@@ -27,7 +27,8 @@ function plain(value) {
 }
 
 function setAttribute(element, name, value) {
-  if (name === "style") element.style.cssText = value; // the policy forbids the attribute itself
+  if (name === "style")
+    element.style.cssText = value; // the policy forbids the attribute itself
   else element.setAttribute(name, value);
 }
 
@@ -70,11 +71,19 @@ function update(old, fresh) {
 }
 
 function section(key, title, hint, ...content) {
-  return h("section", { "data-key": key, id: key }, h("div.heading", h("h2", title), hint && h("p.quiet", hint)), content);
+  return h(
+    "section",
+    { "data-key": key, id: key },
+    h("div.heading", h("h2", title), hint && h("p.quiet", hint)),
+    content,
+  );
 }
 
 /** A list of [term, description], less those with no description. */
 function facts(pairs) {
   const known = pairs.filter(([, description]) => isPresent(description) && description !== "");
-  return h("dl.facts", known.map(([term, description]) => [h("dt", term), h("dd", description)]));
+  return h(
+    "dl.facts",
+    known.map(([term, description]) => [h("dt", term), h("dd", description)]),
+  );
 }

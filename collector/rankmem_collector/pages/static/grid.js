@@ -6,7 +6,11 @@ function rankGrid(job, chosen, notes) {
     const note = notes.get(rank.rank);
     const isKnown = rank.headroom_bytes != null && rank.need_bytes != null;
     const share = isKnown ? rank.need_bytes / (rank.need_bytes + rank.headroom_bytes || 1) : 0;
-    const said = [`rank ${rank.rank} on ${rank.node}`, isKnown && `${size(rank.headroom_bytes)} of headroom`, note?.text];
+    const said = [
+      `rank ${rank.rank} on ${rank.node}`,
+      isKnown && `${size(rank.headroom_bytes)} of headroom`,
+      note?.text,
+    ];
     return h(
       note ? `a.cell.noted.${note.level}` : "a.cell",
       {

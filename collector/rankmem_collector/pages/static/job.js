@@ -38,7 +38,14 @@ function verdictCard(job) {
   return h(
     `section.verdict.${level}`,
     { "data-key": "verdict" },
-    h("p.about", badge(level, label), h("span.quiet", about.filter(Boolean).map((fact) => h("span", fact)))),
+    h(
+      "p.about",
+      badge(level, label),
+      h(
+        "span.quiet",
+        about.filter(Boolean).map((fact) => h("span", fact)),
+      ),
+    ),
     h("h1", sentence),
     detail && h("p", detail),
     advice && h("p", h("strong", "Try first: "), advice),
@@ -54,7 +61,13 @@ function rankSections(job, chosen) {
     ranks.some((rank) => rank.headroom_bytes != null) &&
     "Each bar is a card at its rank's peak. Headroom is what is cached or free, up to the limit.";
   const gridHint = "A cell is a rank, and fills as its headroom goes. Choose one to look closer.";
-  const bars = section("ranks", isLarge ? "The fullest" : "Ranks", hint, rankBars(job, ranks, chosen, notes), legend(ranks));
+  const bars = section(
+    "ranks",
+    isLarge ? "The fullest" : "Ranks",
+    hint,
+    rankBars(job, ranks, chosen, notes),
+    legend(ranks),
+  );
   return [
     isLarge && section("grid", "All ranks", gridHint, rankGrid(job, chosen, notes)),
     h("div.beside", { "data-key": "beside" }, bars, rankPanel(chosen), timelineSection(job, chosen)),
@@ -84,7 +97,10 @@ function alertsSection(job) {
 }
 
 function settingsSection(settings) {
-  const said = (value) => (typeof value === "boolean" ? (value ? "on" : "off") : typeof value === "number" ? +value.toFixed(5) : value);
-  const items = Object.entries(settings).map(([name, value]) => h("li", h("span.quiet", words(name)), h("span", said(value))));
+  const said = (value) =>
+    typeof value === "boolean" ? (value ? "on" : "off") : typeof value === "number" ? +value.toFixed(5) : value;
+  const items = Object.entries(settings).map(([name, value]) =>
+    h("li", h("span.quiet", words(name)), h("span", said(value))),
+  );
   return items.length > 0 && section("settings", "Settings in effect", null, h("ul.legend", items));
 }

@@ -8,12 +8,30 @@ function listPage({ jobs, total }, place) {
   const live = jobs.filter((job) => job.outcome === "running");
   const finished = jobs.filter((job) => job.outcome !== "running");
   const more = link({ search: place.search, limit: jobs.length + LIST_STEP });
-  const search = { type: "search", value: place.search, placeholder: "Find a job, user or program", "aria-label": "Find" };
+  const search = {
+    type: "search",
+    value: place.search,
+    placeholder: "Find a job, user or program",
+    "aria-label": "Find",
+  };
   return [
-    h("div.list-top", { "data-key": "top" }, h("h1", overview(live, jobs.length < total && !finished.length, place)), !SAVED && h("input", search)),
-    live.length > 0 && section("live", "Live", "Most at risk first. The bar is the fullest rank's card.", jobTable(live), legend(live, false)),
+    h(
+      "div.list-top",
+      { "data-key": "top" },
+      h("h1", overview(live, jobs.length < total && !finished.length, place)),
+      !SAVED && h("input", search),
+    ),
+    live.length > 0 &&
+      section(
+        "live",
+        "Live",
+        "Most at risk first. The bar is the fullest rank's card.",
+        jobTable(live),
+        legend(live, false),
+      ),
     finished.length > 0 && section("finished", "Finished", !SAVED && "Newest first.", jobTable(finished)),
-    jobs.length < total && h("p", { "data-key": "more" }, `${jobs.length} of ${count(total, "job")}. `, h("a", { href: more }, "Show more")),
+    jobs.length < total &&
+      h("p", { "data-key": "more" }, `${jobs.length} of ${count(total, "job")}. `, h("a", { href: more }, "Show more")),
     !total && h("p.quiet", { "data-key": "none" }, "No job matches."),
   ];
 }
@@ -37,7 +55,10 @@ function jobTable(jobs) {
       h(
         "td.wide",
         h("a.job", { href: link({ job: job.record_id }) }, job.job_id),
-        h("span.quiet.by", [job.user, job.program].filter(Boolean).map((fact) => h("span", fact))),
+        h(
+          "span.quiet.by",
+          [job.user, job.program].filter(Boolean).map((fact) => h("span", fact)),
+        ),
         job.verdict.sentence && h("div", job.verdict.sentence),
       ),
       h("td.small-bar", sum(job.stack) > 0 && bar(job.stack, { isLabelled: false })),
@@ -57,10 +78,18 @@ function noJobs() {
   const advice = [
     h("p", "A job appears here as soon as one of its ranks reports. Start one under rankmem:"),
     h("pre", "rankmem run -- torchrun --nproc-per-node 8 train.py"),
-    h("p.quiet", "On a node with no agent, add ", h("code", "--collector HOST:PORT"), " with this collector's gRPC address."),
+    h(
+      "p.quiet",
+      "On a node with no agent, add ",
+      h("code", "--collector HOST:PORT"),
+      " with this collector's gRPC address.",
+    ),
     h("p.quiet", "To look round with no GPU, ", h("code", "rankmem demo --serve"), " plays recorded jobs."),
   ];
-  return notice(SAVED ? "No job was seen." : "No jobs yet.", SAVED ? h("p", "No process with the probe became a rank.") : advice);
+  return notice(
+    SAVED ? "No job was seen." : "No jobs yet.",
+    SAVED ? h("p", "No process with the probe became a rank.") : advice,
+  );
 }
 
 function notice(title, ...content) {

@@ -47,7 +47,8 @@ function draw() {
     warning ? h("p.banner", { role: "alert", "data-key": "banner" }, warning) : null,
     job && jobPage(job, chosen),
     jobs && listPage(shown.answer, place),
-    error && notice("That job cannot be shown.", h("p", `The reason: ${error}.`), h("a", { href: "#" }, "See all jobs")),
+    error &&
+      notice("That job cannot be shown.", h("p", `The reason: ${error}.`), h("a", { href: "#" }, "See all jobs")),
   ]);
   drawTimeline(job, chosen);
   document.title = job ? `${job.verdict.label}: ${plain(job.job_id)} · rankmem` : "rankmem";
@@ -55,13 +56,21 @@ function draw() {
 
 function header(job) {
   const saved = job ? `saved report, as of ${when(job.as_of)}` : "saved report";
-  const state = shown.trouble ? badge("warning", "not connected") : h("span.quiet", SAVED ? saved : "updates by itself");
+  const state = shown.trouble
+    ? badge("warning", "not connected")
+    : h("span.quiet", SAVED ? saved : "updates by itself");
   const hasList = SAVED?.jobs.length !== 1;
-  const trail = [h("strong.brand", "rankmem"), hasList && h("a", { href: "#" }, "Jobs"), job && h("strong.here", job.job_id)];
+  const trail = [
+    h("strong.brand", "rankmem"),
+    hasList && h("a", { href: "#" }, "Jobs"),
+    job && h("strong.here", job.job_id),
+  ];
   return [h("nav", trail), state];
 }
 
-addEventListener("hashchange", () => (shown.answer?.job && shown.subject === subjectOf(currentPlace()) ? draw() : refresh()));
+addEventListener("hashchange", () =>
+  shown.answer?.job && shown.subject === subjectOf(currentPlace()) ? draw() : refresh(),
+);
 addEventListener("input", (event) => location.replace(link({ search: event.target.value })));
 addEventListener("keydown", moveInGrid);
 addEventListener("resize", draw);

@@ -16,7 +16,10 @@ function font(pixels) {
 function eventsOf(job) {
   const mark = (at, level, text) => ({ seconds: Math.max(0, at - job.started_at), level, text });
   const alerts = (job.alerts ?? []).filter((alert) => alert.name !== "OutOfMemory").slice(-MARK_LIMIT);
-  const ooms = [...fatalOoms(job).slice(0, MARK_LIMIT), ...(job.ooms ?? []).filter((oom) => !oom.fatal).slice(-MARK_LIMIT)];
+  const ooms = [
+    ...fatalOoms(job).slice(0, MARK_LIMIT),
+    ...(job.ooms ?? []).filter((oom) => !oom.fatal).slice(-MARK_LIMIT),
+  ];
   const said = (oom) => (oom.fatal ? `OOM on rank ${oom.rank}` : `${oom.outcome} OOM`);
   const loudness = (event) => Object.keys(SIGNS).indexOf(event.level);
   return [
@@ -37,7 +40,7 @@ function forecastOf(job, rank, nowSeconds) {
     to: [nowSeconds + share * rank.eta_seconds, from + share * (to - from)],
     text: `OOM in about ${duration(rank.eta_seconds)}${share < 1 ? " →" : ""}`,
     level: ["warning", "critical"].includes(rank.risk_severity) ? rank.risk_severity : "info",
-    limit,
+    meeting: to,
   };
 }
 
@@ -69,8 +72,8 @@ function drawMarks(plot, events, forecast) {
   Object.assign(ctx, { font: `600 ${font(12 * px)}`, textAlign: "left", textBaseline: "alphabetic" });
   if (forecast) {
     const [from, to] = [point(forecast.from), point(forecast.to)];
-    const limitY = point([0, forecast.limit])[1];
-    stroke([from[0], limitY], [to[0], limitY], colour("ink"), 1, [2, 3]);
+    const meetingY = point([0, forecast.meeting])[1];
+    stroke([from[0], meetingY], [to[0], meetingY], colour("ink"), 1, [2, 3]);
     stroke(from, to, colour(forecast.level), 2.5, [7, 5]);
     label(to[0], [forecast.text]);
   }

@@ -17,7 +17,10 @@ function ranges(ranks) {
     else runs.push([rank, rank]);
   }
   const shown = runs.slice(0, RANGES_LIMIT).map(([first, last]) => (first === last ? first : `${first}–${last}`));
-  return runs.length > 0 && `${ranks.length > 1 ? "ranks" : "rank"} ${shown.join(", ")}${runs.length > RANGES_LIMIT ? ", …" : ""}`;
+  return (
+    runs.length > 0 &&
+    `${ranks.length > 1 ? "ranks" : "rank"} ${shown.join(", ")}${runs.length > RANGES_LIMIT ? ", …" : ""}`
+  );
 }
 
 function postMortem(job, oom) {
@@ -36,11 +39,18 @@ function postMortem(job, oom) {
   );
   const card = h(
     "div",
-    oom.account && [h("h3", `The card's ${size(sum(oom.account))} at that moment`), bar(oom.account), account(oom.account)],
+    oom.account && [
+      h("h3", `The card's ${size(sum(oom.account))} at that moment`),
+      bar(oom.account),
+      account(oom.account),
+    ],
     facts([
       ["asked for", oom.requested_bytes != null && size(oom.requested_bytes)],
       ["largest cached block", oom.largest_free_bytes != null && size(oom.largest_free_bytes)],
-      ["when", [elapsed(oom.at - job.started_at), oom.step && `step ${oom.step}`, oom.phase].filter(Boolean).join(", ")],
+      [
+        "when",
+        [elapsed(oom.at - job.started_at), oom.step && `step ${oom.step}`, oom.phase].filter(Boolean).join(", "),
+      ],
       ["where", oom.line && h("code", `${oom.line.file}:${oom.line.number}`)],
       ["in function", oom.line && h("code", oom.line.function)],
       ["ran out after it", ranges(oom.ran_out_afterwards)],

@@ -32,7 +32,12 @@ function account(parts) {
   const wholeBytes = sum(parts);
   const share = (bytes) => (bytes < wholeBytes / 200 ? "<1%" : `${Math.round((100 * bytes) / wholeBytes)}%`);
   const row = ([key, bytes]) =>
-    h("tr", h("th", { scope: "row" }, swatch(key), PARTS[key]), h("td.figure", size(bytes)), h("td.figure.quiet", share(bytes)));
+    h(
+      "tr",
+      h("th", { scope: "row" }, swatch(key), PARTS[key]),
+      h("td.figure", size(bytes)),
+      h("td.figure.quiet", share(bytes)),
+    );
   return wholeBytes > 0 && h("table.account", h("tbody", inOrder(parts).map(row)));
 }
 
@@ -51,13 +56,24 @@ function rankPanel(rank) {
     h("p.quiet", { title: rank.gpu_uuid }, place.filter(Boolean).join(" · ")),
     account(rank.stack),
     facts([
-      [rank.state === "ended" ? "least headroom" : "headroom", rank.headroom_bytes != null && size(rank.headroom_bytes)],
+      [
+        rank.state === "ended" ? "least headroom" : "headroom",
+        rank.headroom_bytes != null && size(rank.headroom_bytes),
+      ],
       ["runs out in", hasEta && `${duration(rank.eta_seconds)} (${words(rank.risk_cause)})`],
       ["cap", rank.cap_bytes != null && size(rank.cap_bytes)],
       ["allocator retries", rank.retries || null],
       ["host RAM", rank.host_bytes != null && size(rank.host_bytes)],
-      ...otherCards.map((card) => [`also on GPU ${card.gpu_index ?? "?"}`, size(card.process_bytes ?? card.reserved_bytes)]),
-      ["place", Object.entries(rank.coordinates ?? {}).map((pair) => pair.join(" ")).join(", ")],
+      ...otherCards.map((card) => [
+        `also on GPU ${card.gpu_index ?? "?"}`,
+        size(card.process_bytes ?? card.reserved_bytes),
+      ]),
+      [
+        "place",
+        Object.entries(rank.coordinates ?? {})
+          .map((pair) => pair.join(" "))
+          .join(", "),
+      ],
       ["steps", rank.steps?.toLocaleString("en")],
       ["state", `${stateOf(rank) ?? "unknown"}${rank.probed === false ? ", no probe" : ""}`],
     ]),

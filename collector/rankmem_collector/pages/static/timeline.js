@@ -3,7 +3,21 @@
 
 const CHART_HEIGHT = 260;
 const GAP_SECONDS = 15; // a longer silence breaks the line
-const TICKS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, ...[1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400].map((hours) => hours * 3600)];
+const TICKS = [
+  1,
+  2,
+  5,
+  10,
+  15,
+  30,
+  60,
+  120,
+  300,
+  600,
+  900,
+  1800,
+  ...[1, 2, 3, 6, 12, 24, 48, 120, 240, 720, 2400].map((hours) => hours * 3600),
+];
 const LINES = [
   { key: "limit_bytes", label: "limit", colour: "ink", width: 1.5 },
   { key: "reserved_bytes", label: "reserved", colour: "quiet", width: 1.5, dash: [2, 3] },
@@ -32,7 +46,8 @@ function timelineSection(job, chosen) {
   const line = lineFor(job, chosen);
   if (!line) return null;
   const hint = [
-    line.rank !== chosen.rank && `Rank ${chosen.rank} has no timeline: a large job keeps those of its most notable ranks.`,
+    line.rank !== chosen.rank &&
+      `Rank ${chosen.rank} has no timeline: a large job keeps those of its most notable ranks.`,
     mainLine(line) === LINES[2] && "A rising floor is a leak; a rising peak over a flat floor is growth.",
     job.timeline.length > 1 && "Thin lines are other ranks' peaks.",
   ];
@@ -49,10 +64,18 @@ function secondsOf(job, line, at) {
 /** [seconds, ...columns in GiB], with a null in each gap. */
 function tableOf(job, line, keys) {
   const table = [[], ...keys.map(() => [])];
-  const add = (at, figures) => [secondsOf(job, line, at), ...figures].forEach((value, column) => table[column].push(value));
+  const add = (at, figures) =>
+    [secondsOf(job, line, at), ...figures].forEach((value, column) => table[column].push(value));
   line.at.forEach((at, index) => {
-    if (at - line.at[index - 1] > GAP_SECONDS + line.interval_seconds) add(at - line.interval_seconds, keys.map(() => null));
-    add(at, keys.map((key) => (line[key][index] == null ? null : line[key][index] / GIB)));
+    if (at - line.at[index - 1] > GAP_SECONDS + line.interval_seconds)
+      add(
+        at - line.interval_seconds,
+        keys.map(() => null),
+      );
+    add(
+      at,
+      keys.map((key) => (line[key][index] == null ? null : line[key][index] / GIB)),
+    );
   });
   return table;
 }
@@ -64,7 +87,14 @@ function drawTimeline(job, chosen) {
   const kinds = mainLine(line) === NVML_LINE ? [NVML_LINE] : LINES.filter((kind) => hasFigures(line, kind));
   const peers = job.timeline.filter((each) => each !== line && mainLine(each));
   const tables = peers.map((peer) => tableOf(job, peer, [mainLine(peer).key]));
-  const data = uPlot.join([...tables, tableOf(job, line, kinds.map((kind) => kind.key))]);
+  const data = uPlot.join([
+    ...tables,
+    tableOf(
+      job,
+      line,
+      kinds.map((kind) => kind.key),
+    ),
+  ]);
   const events = eventsOf(job);
   const rank = job.ranks.find((each) => each.rank === line.rank);
   const forecast = forecastOf(job, rank, secondsOf(job, line, line.at.at(-1)));
@@ -102,8 +132,20 @@ function chartOptions(width, peers, kinds) {
       y: { range: (plot, least, most) => [0, (most || 1) * 1.04] },
     },
     axes: [
-      { ...axis, size: 28, space: 80, incrs: TICKS, grid: { show: false }, values: (plot, ticks) => ticks.map(elapsed) },
-      { ...axis, size: 62, grid: { stroke: colour("rule"), width: 1 }, values: (plot, ticks) => ticks.map((tick) => `${+tick.toFixed(3)} GiB`) },
+      {
+        ...axis,
+        size: 28,
+        space: 80,
+        incrs: TICKS,
+        grid: { show: false },
+        values: (plot, ticks) => ticks.map(elapsed),
+      },
+      {
+        ...axis,
+        size: 62,
+        grid: { stroke: colour("rule"), width: 1 },
+        values: (plot, ticks) => ticks.map((tick) => `${+tick.toFixed(3)} GiB`),
+      },
     ],
     series: [
       { label: "at", value: (...where) => elapsed(at(...where)) },
