@@ -26,6 +26,8 @@ route:
       receiver: example-team
     - matchers: ['namespace="example-namespace"'] # Kubernetes
       receiver: example-team
+    - matchers: ['cluster="example-cluster"'] # a collector's --label cluster=example-cluster
+      receiver: example-cluster
 
 inhibit_rules:
   # A forecast is no news once it has come true. Alertmanager sends nothing for a muted alert, not even that it has
@@ -51,4 +53,8 @@ receivers:
   - name: example-team
     webhook_configs:
       - url: http://127.0.0.1:5001/example-team
+        send_resolved: true
+  - name: example-cluster
+    webhook_configs:
+      - url: http://127.0.0.1:5001/example-cluster
         send_resolved: true

@@ -31,6 +31,9 @@ def test_the_configuration_is_valid():
         ("alertname=OomRisk severity=warning user=example-user account=example-account", "example-user"),
         ("alertname=OomRisk severity=warning user=ann account=example-account", "example-team"),
         ("alertname=OomRisk severity=critical namespace=example-namespace", "example-team"),
+        ("alertname=OomRisk severity=warning user=ann cluster=example-cluster", "example-cluster"),
+        ("alertname=OomRisk severity=warning user=ann cluster=another", "default"),
+        ("alertname=OomRisk severity=warning user=example-user cluster=example-cluster", "example-user"),
         ("alertname=RankmemCollectorDown severity=warning namespace=example-namespace", "admins"),
     ],
 )

@@ -13,12 +13,12 @@ from support.waiting import wait_for
 
 @pytest.fixture
 def alertmanager():
-    """Stands in for one: its URL, and the labels of every alert that is posted to it."""
+    """Stands in for one: its URL, and every alert that is posted to it."""
     heard = []
 
     class Api(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            heard.extend(alert["labels"] for alert in json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            heard.extend(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(200)
             self.end_headers()
 
@@ -46,8 +46,9 @@ def test_both_paths_give_the_same_labels_and_only_one_pages_for_a_job(hosts, ale
     assert [alert["labels"]["job_id"] for alert in prometheus.firing()] == ["scraped"]
     assert prometheus.query('count_over_time(ALERTS{job_id="pushed"}[1h])') == []
 
-    wait_for(lambda: {labels["job_id"] for labels in heard} == set(nodes), lambda: f"both jobs in {heard}")
-    pushed, from_rule = (next(labels for labels in heard if labels["job_id"] == job) for job in nodes)
+    wait_for(lambda: {alert["labels"]["job_id"] for alert in heard} == set(nodes), lambda: f"both jobs in {heard}")
+    assert {alert["annotations"]["runbook"] for alert in heard} == {"docs/alerts.md#outofmemory"}
+    pushed, from_rule = (next(each["labels"] for each in heard if each["labels"]["job_id"] == job) for job in nodes)
     assert pushed | {"job_id": "scraped"} == from_rule
     assert {
         "alertname": "OutOfMemory",

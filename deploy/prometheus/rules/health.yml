@@ -29,14 +29,16 @@ groups:
 
       - alert: RankmemNvmlStuck
         # Each minute the agent gives up on its reader and starts another, which leaves short gaps in this state.
-        expr: max by (node) (max_over_time(rankmem_node_nvml_state{state="stuck"}[1m])) == 1
+        expr: |
+          max by (node) (max_over_time(rankmem_node_nvml_state{state="stuck"}[1m])) == 1
+          unless on (node) rankmem_node_nvml_state{state="paused"} == 1
         for: 3m
         labels: {severity: warning}
         annotations:
           summary: A call into the NVIDIA driver on {{ $labels.node }} has not returned.
           runbook: docs/deployment.md#rankmemnvmlstuck
 
-      # A node with no driver at all is "absent", which is no fault.
+      # A node with no driver at all is "absent", and one that has let go of it is "paused". Neither is a fault.
       - alert: RankmemNvmlFailed
         expr: max by (node) (rankmem_node_nvml_state{state="failed"}) == 1
         for: 5m # the driver can load well after the agent starts

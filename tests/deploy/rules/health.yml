@@ -73,6 +73,18 @@ tests:
               summary: NVML on broken is installed but does not work.
               runbook: docs/deployment.md#rankmemnvmlfailed
 
+  - name: a paused node pages no one, even if its driver was stuck or failed until the pause
+    interval: 30s
+    input_series:
+      - {series: 'up{job="rankmem", instance="a"}', values: 1x40}
+      - {series: 'rankmem_node_sample_age_seconds{instance="a", node="reset"}', values: 1x40}
+      - {series: 'rankmem_node_nvml_state{instance="a", node="reset", state="stuck"}', values: 1x4 0x35}
+      - {series: 'rankmem_node_nvml_state{instance="a", node="reset", state="paused"}', values: 0x4 1x35}
+      - {series: 'rankmem_node_nvml_state{instance="a", node="upgrade", state="failed"}', values: 1x8 0x31}
+      - {series: 'rankmem_node_nvml_state{instance="a", node="upgrade", state="paused"}', values: 0x8 1x31}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 20m, exp_samples: []}
+
   - name: pushes that keep failing fire, and one failure does not
     interval: 10s
     input_series:
