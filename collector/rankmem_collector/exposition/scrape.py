@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from rankmem_collector.exposition.jobs import add_events, add_job, add_rank
 from rankmem_collector.exposition.nodes import add_cards, add_node
 from rankmem_collector.exposition.text import Block, Lines, labels
 from rankmem_collector.state.fleet import Fleet, Node
+from rankmem_collector.state.job import Job
+from rankmem_collector.state.process import Process
 
 SLICE_SECONDS = 0.005  # of work, before reports get a turn
 AHEAD_SECONDS = 2.0  # between two rounds of making lines ahead
@@ -64,6 +67,10 @@ class Scraper:
         for job in fleet.jobs():
             if job.ended_at is None:
                 makers[job] = partial(add_job, job=job, fleet=fleet, worst_ranks=self._worst_ranks)
+                if self._worst_ranks is None:
+                    for name, processes in _by_node(job).items():
+                        if not fleet.is_silent(name):
+                            makers[job, name] = partial(self._add_ranks, job, processes)
         self._made = {key: made for key, made in self._made.items() if key in makers}
         for key, make in makers.items():
             made = self._made.get(key)
@@ -76,10 +83,19 @@ class Scraper:
         add_node(out, node.report)
         if self._worst_ranks is None:
             add_cards(out, node.report)
-            for process_id, job in node.jobs_of.items():
-                job.roster.settle()
-                if (process := job.roster.live[process_id]).number is not None:
-                    add_rank(out, job, process.track, self._fleet.thresholds)
+
+    def _add_ranks(self, job: Job, processes: list[Process], out: Lines) -> None:
+        for process in processes:
+            if process.number is not None and not process.track.ended:
+                add_rank(out, job, process.track, self._fleet.thresholds)
+
+
+def _by_node(job: Job) -> dict[str, list[Process]]:
+    job.roster.settle()
+    nodes = defaultdict(list)
+    for process in job.roster.live.values():
+        nodes[process.track.node].append(process)
+    return nodes
 
 
 async def _in_slices(blocks: Iterator[Block]) -> list[Block]:
