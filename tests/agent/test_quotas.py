@@ -5,6 +5,7 @@ Most tests serve the socket themselves, with small limits, so that they can coun
 
 import asyncio
 import contextlib
+import functools
 import re
 import resource
 import socket
@@ -272,7 +273,8 @@ def test_a_real_agent_alerts_for_one_user_before_it_has_read_anothers_flood_or_i
         wait_for(lambda: psutil.Process(agent.pid).num_fds() < 100, "the idle connections to be closed")
         newcomer = Rank(bare_host, job_id="newcomer")
         job_when(collector, lambda job: job["ranks"][0]["pid"] == newcomer.pid, "newcomer")
-    counted = {each.labels["limit"]: each.value for each in collector.series("rankmem_node_refusals_total")}
-    assert counted["rate"] >= 1 and counted["connections"] == 300 + 1 - 50
+    counted = functools.partial(collector.series, "rankmem_node_refusals_total")
+    wait_for(lambda: counted(limit="connections")[0].value == 300 + 1 - 50, lambda: f"each to be in {counted()}")
+    assert counted(limit="rate")[0].value >= 1
     assert "Traceback" not in agent.output
     flood.stream.close()
