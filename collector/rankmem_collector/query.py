@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from importlib import metadata
 from typing import Any
 
@@ -37,7 +38,7 @@ def find_jobs(fleet: Fleet, request: JobsRequest) -> list[Document]:
 
 def query_service(fleet: Fleet, history: History, http_url: str, gate: Gate) -> grpc.GenericRpcHandler:
     async def describe(request: DescribeRequest, context: Any) -> Description:
-        return Description(version=metadata.version("rankmem"), http_url=http_url)
+        return Description(version=metadata.version("rankmem"), http_url=http_url, at=time.time())
 
     async def list_jobs(request: JobsRequest, context: Any) -> JobsReply:
         return JobsReply(jobs=[json.dumps(document) for document in find_jobs(fleet, request)])
