@@ -91,6 +91,9 @@ class Link:
 
     async def _send(self, call: Any, entry: Entry) -> None:
         report = sharding.share(entry.report, self.member.key, self._backlog.collectors)
+        report.age_seconds = entry.age_seconds
+        for rank in report.ranks:
+            rank.announced = rank.identity.job_id in entry.receipts.jobs
         if not self._sent:
             self._waiting_since = time.monotonic()
         self._sent.append((entry, [rank.identity.process_id for rank in report.ranks]))

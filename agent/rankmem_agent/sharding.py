@@ -5,6 +5,7 @@ import hashlib
 
 from rankmem_proto.members import REPLICAS
 from rankmem_proto.v1.collector_pb2 import NodeReport
+from rankmem_proto.v1.rank_pb2 import Identity
 
 Keys = frozenset[str]
 
@@ -34,4 +35,13 @@ def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
     """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
     part = NodeReport()
     part.CopyFrom(report)
+    for index, rank in reversed(list(enumerate(report.ranks))):
+        if collector not in job_owners(rank.identity.job_id, collectors):
+            del part.ranks[index]
+            part.elsewhere.add(identity=Identity(process_id=rank.identity.process_id), unprobed=rank.unprobed)
+    if collector not in node_owners(report.node, collectors):
+        part.jobs_only = True
+        in_use = {card.gpu_uuid for rank in part.ranks for card in rank.cards}
+        del part.cards.cards[:]
+        part.cards.cards.extend(card for card in report.cards.cards if card.uuid in in_use)
     return part

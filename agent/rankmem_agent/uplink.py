@@ -83,12 +83,12 @@ class Uplink:
     def _link_changed(self) -> None:
         for process, told in self._told.items():
             views = [link.risks[process] for link, _ in self._links.values() if process in link.risks]
-            self._told[process] = _to_tell(told, views)
+            self._told[process] = to_tell(told, views)
         self.on_risks({process: risk for process, risk in self._told.items() if risk})
         self._changed.set()
 
 
-def _to_tell(told: Risk | None, views: list[Risk | None]) -> Risk | None:
+def to_tell(told: Risk | None, views: list[Risk | None]) -> Risk | None:
     """The loudest of the replicas' warnings. Between equals it stays with the one that the rank has had."""
     if not views:
         return told

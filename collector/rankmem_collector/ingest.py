@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from rankmem_collector.access import Gate
 from rankmem_collector.health import Health
-from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.fleet import SILENT_SECONDS, Fleet
 from rankmem_proto import rpc
 from rankmem_proto.trust import Role
 from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
@@ -25,9 +25,13 @@ _LONGEST_ETA_SECONDS = (1 << 32) - 1
 def ingest_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcHandler:
     async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
         await gate.admit(context, Role.AGENT)
+        answered_at = fleet.clock()
         with health.streams.track_inprogress():
             async for data in requests:
                 await gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
+                if fleet.clock() - answered_at > SILENT_SECONDS:
+                    # It may have lain in a buffer while we were frozen. On a new stream it comes with its true age.
+                    await context.abort(grpc.StatusCode.UNAVAILABLE, "the stream was silent for too long")
                 try:
                     report = _parse(data)
                 except ValueError as error:
@@ -40,6 +44,7 @@ def ingest_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcH
                 except Exception:  # acknowledged all the same, or the agent would send it for ever
                     health.refused.inc()
                     log.exception("could not take in a report from %r", report.node)
+                answered_at = fleet.clock()
                 await context.write(CollectorMessage(sequence=report.sequence, risks=dict(_risks(fleet, report))))
 
     return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=take_reports)
@@ -71,7 +76,7 @@ def _parse(data: bytes) -> NodeReport:
     if not report.node:
         raise ValueError("a report needs a node")
     times = [report.monotonic_seconds, report.at, *(event.oom.at for rank in report.ranks for event in rank.ooms)]
-    if not all(map(math.isfinite, times)):
+    if not all(map(math.isfinite, times)) or not report.age_seconds >= 0:
         raise ValueError("a report's times must be numbers")
     if not all(rank.identity.process_id and rank.identity.job_id for rank in report.ranks):
         raise ValueError("each rank needs a process_id and a job_id")

@@ -19,6 +19,7 @@ from rankmem_collector.ingest import ingest_service
 from rankmem_collector.pages.routes import page_routes
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.limits import Budget, Limits
 from rankmem_collector.web import application, renewing_context
 from rankmem_proto import channels
 from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
@@ -35,6 +36,7 @@ class CollectorSettings:
     trust: ServerTrust = field(default_factory=ServerTrust)
     alerts: AlertSettings = field(default_factory=AlertSettings)
     history: HistorySettings | None = None  # None stores nothing
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class RunningCollector:
 async def running_collector(settings: CollectorSettings) -> AsyncIterator[RunningCollector]:
     fleet, health, trust = Fleet(settings.alerts.thresholds), Health(), settings.trust
     fleet.labels = settings.alerts.labels
+    fleet.budget = Budget(settings.limits, health.refuse)
     trust.check()
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(settings.http, beyond_loopback=trust.may_leave_loopback))

@@ -10,10 +10,13 @@ from rankmem_cli.history_options import check_folder, history_flags
 from rankmem_cli.trust_options import server_flags
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
+from rankmem_collector.state.limits import Limits
 from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
 from rankmem_proto.trust import ServerTrust
 
 log = logging.getLogger(__name__)
+
+_LIMIT = click.IntRange(1, 10**12)
 
 
 @click.command()
@@ -22,8 +25,20 @@ log = logging.getLogger(__name__)
 @alert_flags
 @history_flags
 @server_flags
+@options.flag(
+    "--max-jobs", type=_LIMIT, metavar="N", default=Limits.jobs, show_default=True, help="The most live jobs."
+)
+@options.flag(
+    "--max-series", type=_LIMIT, metavar="N", default=Limits.series, show_default=True, help="The most series."
+)
 def collector(
-    listen: Address, http: Address, alerts: AlertSettings, history: HistorySettings | None, server_trust: ServerTrust
+    listen: Address,
+    http: Address,
+    alerts: AlertSettings,
+    history: HistorySettings | None,
+    server_trust: ServerTrust,
+    max_jobs: int,
+    max_series: int,
 ) -> None:
     """Join the agents' reports into jobs; serve metrics and alerts."""
     if server_trust.reader_tokens and not (server_trust.agent_tokens or server_trust.checks_certificates):
@@ -34,7 +49,8 @@ def collector(
     from rankmem_collector.service import CollectorSettings, running_collector
 
     async def work() -> None:
-        async with running_collector(CollectorSettings(listen, http, server_trust, alerts, history)) as running:
+        settings = CollectorSettings(listen, http, server_trust, alerts, history, Limits(max_jobs, max_series))
+        async with running_collector(settings) as running:
             log.info("taking reports on %s; metrics are at %s/metrics", running.target, running.http_url)
             await daemon.supervised()
 

@@ -1,5 +1,6 @@
 """All nodes and jobs. Analysis runs on sample time; the collector's own clock only notices silence."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,16 @@ from dataclasses import dataclass, field
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.state import decode
 from rankmem_collector.state.job import Job
+from rankmem_collector.state.limits import Budget, Limits
 from rankmem_collector.state.process import Process
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
 
 SILENT_SECONDS = 15.0  # after this a node's figures are too old to export
 MISSING_SECONDS = 15.0  # a process that its node has not mentioned for this long died while the agent was down
+LOST_SECONDS = 300.0  # longer than a reboot of the agent or a switch
 FORGET_NODE_SECONDS = 24 * 3600.0
+OLDEST_SECONDS = 3600.0  # an older report counts as this old, or its node would be forgotten as it caught up
 RESTART_SECONDS = 60.0  # a process that comes this soon after its job's end is a restart of that job
 KEEP_ENDED_SECONDS = 900.0
 
@@ -35,7 +39,8 @@ class Fleet:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.labels: Mapping[str, str] = {}  # configured, for every job
-        self.nodes: dict[str, Node] = {}
+        self._nodes: dict[str, Node] = {}
+        self.budget = Budget(Limits(), lambda kind, who, reason: None)
         self.thresholds = thresholds
         self.clock = clock
         self.wall_clock = wall_clock
@@ -45,16 +50,26 @@ class Fleet:
         self._owners: dict[str, int | None] = {}  # who has each job id with no suffix
         self._replaced: list[Job] = []  # ended, and their id used again
 
+    @property
+    def nodes(self) -> dict[str, Node]:
+        """Those whose own series are this collector's. It hears of the others only for their jobs."""
+        return {name: node for name, node in self._nodes.items() if not node.report.jobs_only}
+
     def jobs(self) -> Iterator[Job]:
         yield from self._replaced
         yield from self._by_key.values()
 
     def is_silent(self, node: str) -> bool:
-        return node not in self.nodes or self.clock() - self.nodes[node].heard_at > SILENT_SECONDS
+        return self._silence_seconds(node) > SILENT_SECONDS
+
+    def is_lost(self, job: Job) -> bool:
+        """Whether every node that it still has ranks on has been silent for minutes. A report undoes it."""
+        nodes = {process.track.node for process in job.roster.live.values()}
+        return bool(nodes) and all(self._silence_seconds(node) > LOST_SECONDS for node in nodes)
 
     def find(self, node: str, process_id: str) -> tuple[Job, Process] | None:
         key = _process_key(node, process_id)
-        job = self.nodes[node].jobs_of.get(key) if node in self.nodes else None
+        job = self._nodes[node].jobs_of.get(key) if node in self._nodes else None
         return (job, job.roster.live[key]) if job else None
 
     def ingest(self, report: NodeReport) -> None:
@@ -62,17 +77,27 @@ class Fleet:
         if report.leaving:
             self._agent_left(report)
             return
-        node = self.nodes.setdefault(report.node, Node(report, now, now))
+        if report.node not in self._nodes and not self.budget.admits_node(report):
+            return
+        # A node that is catching up stays silent until it has, so what is long past raises no alarm.
+        made_at = now - min(report.age_seconds, OLDEST_SECONDS)
+        node = self._nodes.setdefault(report.node, Node(report, made_at, now))
         if report.sequence and report.sequence <= node.sequences.get(report.agent_id, 0):
             return  # sent again because its acknowledgement was lost
         if self.is_silent(report.node):
             node.audible_since = now
-        node.report, node.heard_at, node.sequences[report.agent_id] = report, now, report.sequence
+        node.report, node.sequences[report.agent_id] = report, report.sequence
+        node.heard_at = max(node.heard_at, made_at)
         cards = {card.uuid: card for card in report.cards.cards}
         jobs: dict[Job, list[Process]] = {}
         for rank in report.ranks:
-            job, process = self._take_rank(node, report, rank, cards)
-            jobs.setdefault(job, []).append(process)
+            if self._admits(node, rank):
+                job, process = self._take_rank(node, report, rank, cards, made_at)
+                jobs.setdefault(job, []).append(process)
+        for rank in report.elsewhere:
+            if (process_id := _process_key(report.node, rank.identity.process_id)) in node.jobs_of:
+                self._leave(node.jobs_of.pop(process_id), process_id)
+        report.ranks.extend(report.elsewhere)  # the node's own figures count them too
         for job in jobs:
             job.evaluate(report)
         for job, processes in jobs.items():
@@ -81,39 +106,65 @@ class Fleet:
     def sweep(self) -> None:
         """Deals with what has gone quiet. Called about once a second."""
         now, at = self.clock(), self.wall_clock()
-        for name, node in list(self.nodes.items()):
+        for name, node in list(self._nodes.items()):
             forgotten = now - node.heard_at > FORGET_NODE_SECONDS
             for process_id, job in list(node.jobs_of.items()):
-                last_chance = max(job.roster.live[process_id].heard_at, node.audible_since) + MISSING_SECONDS
-                if forgotten or node.heard_at > last_chance:
+                if process_id not in node.jobs_of:
+                    continue  # its job was given up
+                process = job.roster.live[process_id]
+                last_chance = max(process.heard_at, node.audible_since) + MISSING_SECONDS
+                is_superseded = process.number is None and now - node.heard_at > LOST_SECONDS
+                if forgotten and self.is_lost(job):
+                    self._give_up(job)
+                elif forgotten or is_superseded or node.heard_at > last_chance:
                     node.jobs_of.pop(process_id).end_process(process_id, at)
             if forgotten:
-                del self.nodes[name]
+                del self._nodes[name]
         for job in self.jobs():
             job.expire_oom(now, at)
 
-        def is_kept(job: Job) -> bool:
-            return job.ended_at is None or now - job.heard_at < KEEP_ENDED_SECONDS
+        ended = [job for job in self.jobs() if job.ended_at is not None and not job.alerts.firing]
+        ended.sort(key=lambda job: job.heard_at)
+        self._let_go(
+            {*ended[: -self.budget.limits.jobs], *(job for job in ended if now - job.heard_at >= KEEP_ENDED_SECONDS)}
+        )
+        self.budget.recount((node.report for node in self._nodes.values()), self.jobs())
 
-        self._replaced = [job for job in self._replaced if is_kept(job)]
-        self._by_key = {key: job for key, job in self._by_key.items() if is_kept(job)}
+    def _silence_seconds(self, node: str) -> float:
+        return self.clock() - self._nodes[node].heard_at if node in self._nodes else math.inf
+
+    def _give_up(self, job: Job) -> None:
+        """Nothing says that it ended, so history keeps it as it last was."""
+        for process_id, process in job.roster.live.items():
+            del self._nodes[process.track.node].jobs_of[process_id]
+        self._let_go({job})
+
+    def _let_go(self, jobs: set[Job]) -> None:
+        self._replaced = [job for job in self._replaced if job not in jobs]
+        self._by_key = {key: job for key, job in self._by_key.items() if job not in jobs}
         self._owners = {job_id: uid for job_id, uid in self._owners.items() if (uid, job_id) in self._by_key}
 
+    def _admits(self, node: Node, rank: RankReport) -> bool:
+        if _process_key(node.report.node, rank.identity.process_id) in node.jobs_of:
+            return True
+        job = self._by_key.get((decode.known(rank, "uid"), rank.identity.job_id))
+        return self.budget.admits_rank(rank, of_new_job=job is None or job.ended_at is not None)
+
     def _agent_left(self, report: NodeReport) -> None:
-        node = self.nodes.get(report.node)
+        node = self._nodes.get(report.node)
         if node is None:
             return
         node.sequences.pop(report.agent_id, None)
         if not node.sequences:
             for process_id, job in node.jobs_of.items():
                 job.end_process(process_id, self.wall_clock())
-            del self.nodes[report.node]
+            del self._nodes[report.node]
 
     def _take_rank(
-        self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]
+        self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card], made_at: float
     ) -> tuple[Job, Process]:
         process_id = _process_key(report.node, rank.identity.process_id)
-        job, before = self._job_for(rank, report.at), node.jobs_of.get(process_id)
+        job, before = self._job_for(rank, report.at, made_at), node.jobs_of.get(process_id)
         if before is not job:
             job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
             job.roster.changed()
@@ -121,22 +172,25 @@ class Fleet:
             job.ended_at = None
             node.jobs_of[process_id] = job
         process = job.roster.live[process_id]
-        job.heard_at = process.heard_at = node.heard_at
+        process.heard_at = made_at
+        # However late an OOM comes it pages, unless a replica has seen to that: then the two alerts end together.
+        job.heard_at = self.clock() if rank.ooms and not rank.announced else made_at
         if process.update(report, rank, cards):
             job.roster.changed()
         for event in rank.ooms:
             job.take_oom(event, rank, process, report.at)
+            job.expire_oom(self.clock(), self.wall_clock())
         if rank.HasField("exit"):
             process.exit_status = process.track.exit_status = decode.known(rank.exit, "status")
             node.jobs_of.pop(process_id).end_process(process_id, report.at)
         return job, process
 
-    def _job_for(self, rank: RankReport, at: float) -> Job:
+    def _job_for(self, rank: RankReport, at: float, made_at: float) -> Job:
         uid, job_id = key = decode.known(rank, "uid"), rank.identity.job_id
         job = self._by_key.get(key)
         if job is not None and job.ended_at is not None:
             same_run = rank.identity.run_id in job.run_ids
-            if not same_run or (not rank.identity.run_id and self.clock() - job.heard_at > RESTART_SECONDS):
+            if not same_run or (not rank.identity.run_id and made_at - job.heard_at > RESTART_SECONDS):
                 self._replaced.append(job)
                 job = None
         if job is None:
@@ -145,13 +199,13 @@ class Fleet:
         return job
 
     def _leave(self, job: Job, process_id: str) -> Process:
-        """A process can learn its real job late, as Lightning's first rank does."""
+        """A process can learn its real job late, as Lightning's first rank does, or its job can move to others."""
         process = job.roster.remove(process_id)
         if not job.roster.live:
             job.ended_at = self.wall_clock()
             job.alerts.resolve_conditions(job.ended_at)
             if not job.roster.latest():
-                self._by_key = {key: other for key, other in self._by_key.items() if other is not job}
+                self._let_go({job})
         return process
 
 

@@ -44,7 +44,7 @@ class CollectorMessage(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., risks: _Optional[_Mapping[str, _rank_pb2.Risk]] = ...) -> None: ...
 
 class NodeReport(_message.Message):
-    __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving", "refusals")
+    __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving", "refusals", "age_seconds", "jobs_only", "elsewhere")
     class RefusalsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,9 @@ class NodeReport(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     node: str
     agent_id: str
     sequence: int
@@ -72,10 +75,13 @@ class NodeReport(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[RankReport]
     leaving: bool
     refusals: _containers.ScalarMap[str, int]
-    def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ..., refusals: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    age_seconds: float
+    jobs_only: bool
+    elsewhere: _containers.RepeatedCompositeFieldContainer[RankReport]
+    def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ..., refusals: _Optional[_Mapping[str, int]] = ..., age_seconds: _Optional[float] = ..., jobs_only: bool = ..., elsewhere: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes")
+    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes", "announced")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +95,7 @@ class RankReport(_message.Message):
     EXIT_FIELD_NUMBER: _ClassVar[int]
     CENSUS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCED_FIELD_NUMBER: _ClassVar[int]
     identity: _rank_pb2.Identity
     uid: int
     user: str
@@ -102,7 +109,8 @@ class RankReport(_message.Message):
     exit: Exit
     census: _rank_pb2.Census
     written_bytes: int
-    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ...) -> None: ...
+    announced: bool
+    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ..., announced: bool = ...) -> None: ...
 
 class RankCard(_message.Message):
     __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")

@@ -1,0 +1,61 @@
+"""How much a collector takes on. Past a scrape's limits Prometheus drops all of it, and every job's alerts too."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from rankmem_collector.state.job import Job
+from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
+
+# The series that metrics.py makes of each, rounded up.
+NODE_SERIES, CARD_SERIES, JOB_SERIES, RANK_SERIES, RANK_CARD_SERIES = 25, 10, 20, 6, 14
+
+
+@dataclass(frozen=True)
+class Limits:
+    jobs: int = 20_000
+    series: int = 2_000_000
+
+
+class Budget:
+    """Counted afresh about once a second, and added to in between."""
+
+    def __init__(self, limits: Limits, refuse: Callable[[str, str, str], None]) -> None:
+        self.limits = limits
+        self._refuse = refuse
+        self._jobs = self._series = 0
+
+    def recount(self, nodes: Iterable[NodeReport], jobs: Iterable[Job]) -> None:
+        live = [job for job in jobs if job.ended_at is None]
+        cards = [len(process.track.cards) for job in live for process in job.roster.live.values()]
+        self._jobs = len(live)
+        self._series = sum(map(_of_node, nodes)) + JOB_SERIES * len(live) + sum(map(_of_rank, cards))
+
+    def admits_node(self, report: NodeReport) -> bool:
+        return any(rank.ooms for rank in report.ranks) or self._takes(_of_node(report), f"node {report.node!r}")
+
+    def admits_rank(self, rank: RankReport, *, of_new_job: bool) -> bool:
+        if rank.ooms:
+            return True
+        who = f"job {rank.identity.job_id!r}"
+        if of_new_job and self._jobs >= self.limits.jobs:
+            self._refuse("too_many_jobs", who, f"there are {self._jobs} live jobs; --max-jobs allows more")
+            return False
+        # A rank is often heard of before it has a card.
+        is_taken = self._takes(_of_rank(len(rank.cards) or 1) + JOB_SERIES * of_new_job, f"a rank of {who}")
+        self._jobs += is_taken and of_new_job
+        return is_taken
+
+    def _takes(self, series: int, who: str) -> bool:
+        if series and self._series + series > self.limits.series:
+            self._refuse("too_many_series", who, f"there are about {self._series} series; --max-series allows more")
+            return False
+        self._series += series
+        return True
+
+
+def _of_node(report: NodeReport) -> int:
+    return 0 if report.jobs_only else NODE_SERIES + CARD_SERIES * len(report.cards.cards)
+
+
+def _of_rank(cards: int) -> int:
+    return RANK_SERIES + RANK_CARD_SERIES * cards
