@@ -17,7 +17,7 @@ import pynvml
 import torch
 from torch.optim import optimizer as optimizers
 
-LAYERS = 28
+LAYERS = 48
 
 
 class HookTimer:

@@ -8,9 +8,9 @@ from typing import Any, Callable, TypeVar
 
 from rankmem import _census, _site, _snapshot
 from rankmem._census import Census
+from rankmem._steps import StepCounter
 from rankmem._wire import Oom
 
-CENSUS_AFTER_STEPS = 2  # by then every optimizer has its state, also one that steps in parts
 REST_SECONDS = 60.0  # between two searches of the heap, for a job that catches one OOM after another,
 REST_PER_SECOND_SPENT = 1000  # or longer, so that they never take more than 0.1% of its time
 
@@ -18,21 +18,14 @@ Result = TypeVar("Result")
 
 
 class Coroner:
-    def __init__(self, torch: Any, process_name: str) -> None:
+    def __init__(self, torch: Any, steps: StepCounter, process_name: str) -> None:
         self._torch = torch
         self._process_name = process_name
-        self._autograd_position = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", lambda: 0)
-        self._position_at_step = 0
-        self._counted = False
+        self._steps = steps
         self._rested_at = 0.0
 
-    def stepped(self, steps: int, on_card: bool) -> Census | None:
-        """Returns a census once, after the first steps."""
-        self._position_at_step = self._autograd_position()
-        if self._counted or steps < CENSUS_AFTER_STEPS or not on_card:
-            return None
-        self._counted = True
-        return _attempt(lambda: _census.take(self._torch, steps, with_piles=False))
+    def census_in_health(self) -> Census | None:
+        return _attempt(lambda: _census.take(self._torch, self._steps.count, with_piles=False))
 
     def locate(self, oom: Oom) -> Oom:
         """From inside the allocation that failed."""
@@ -59,8 +52,7 @@ class Coroner:
         torch = self._torch
         in_backward = torch._C._current_graph_task_id() != -1
         calls = _site.stack_of_job(in_backward)
-        has_graph = self._autograd_position() > self._position_at_step
-        phase = _site.phase(calls, records_graph=torch.is_grad_enabled(), has_graph=has_graph)
+        phase = _site.phase(calls, records_graph=torch.is_grad_enabled(), has_graph=self._steps.has_graph())
         return oom._replace(phase="backward" if in_backward else phase, line=self._line(calls))
 
     def _line(self, calls: list[_site.Call]) -> _site.Call | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 from typing import Any
 
 from rankmem import _settings, _snapshot, _topology
@@ -64,7 +63,7 @@ def _watch_steps(torch: Any, optimizer_module: Any) -> None:
             return
         try:
             if _rank is not None:
-                _rank.optimizer_stepped(optimizer, sys._getframe(1))
+                _rank.optimizer_stepped(optimizer)
         except Exception:
             return
 

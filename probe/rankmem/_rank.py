@@ -7,7 +7,6 @@ import os
 import socket
 import threading
 import time
-from types import FrameType
 from typing import Any
 
 from rankmem import _errors, _identity, _process, _topology, _wire
@@ -16,6 +15,7 @@ from rankmem._coroner import Coroner
 from rankmem._reporter import Reporter
 from rankmem._steps import StepCounter
 
+CENSUS_AFTER_STEPS = 2  # by then every optimizer has its state, also one that steps in parts
 STEP_READ_SECONDS = 0.1  # a reading costs about 40 µs, so fast steps are not all read
 
 
@@ -25,13 +25,14 @@ class Rank:
         self._pid = os.getpid()
         self._id = os.urandom(8).hex()
         self._steps = StepCounter(torch)
-        self._coroner = Coroner(torch, f"{socket.gethostname()}-{self._pid}")
+        self._coroner = Coroner(torch, self._steps, f"{socket.gethostname()}-{self._pid}")
         self._exit = _process.ExitWatch()
         self._starting = threading.Lock()
         self._reporter: Reporter | None = None
         self._allocators: Allocators | None = None
         self._group: tuple[int, int] | None = None
         self._next_step_read = 0.0
+        self._counted = False
         self._census: bytes | None = None
         self._oom_count = self._sampled_steps = 0
         self._last_oom: _wire.Oom | None = None
@@ -55,18 +56,20 @@ class Rank:
         if self._allocators is not None:
             self._allocators.fractions[device] = fraction
 
-    def optimizer_stepped(self, optimizer: Any, caller: FrameType) -> None:
-        self._steps.note_call(optimizer, caller)
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        self._steps.note_call(optimizer, wrapper_depth=2)  # the hook is in between
         now = time.monotonic()
         if now >= self._next_step_read:
             self._next_step_read = now + STEP_READ_SECONDS
             self._start()
             if self._allocators is not None:
                 self._allocators.read_from_job(at_step_end=True)
-        census = self._coroner.stepped(self._steps.count, on_card=self._allocators is not None)
-        if census is not None and self._reporter is not None:
-            self._census = _wire.census(census)
-            self._reporter.post(self._census)
+        if not self._counted and self._steps.count >= CENSUS_AFTER_STEPS and self._allocators is not None:
+            self._counted = True
+            census = self._coroner.census_in_health()
+            if census is not None and self._reporter is not None:
+                self._census = _wire.census(census)
+                self._reporter.post(self._census)
 
     def out_of_memory(self, device: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
         if self._allocators is None or self._reporter is None:

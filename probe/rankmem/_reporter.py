@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import random
 import select
 import signal
 import socket
@@ -57,6 +58,7 @@ class Reporter:
         self._retry_at = self._refused_until = 0.0
         self._patient = True
         self._stopping = False
+        self._chance = random.Random()  # our own, so that the job's seeded one is left alone
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="rankmem", daemon=True)
@@ -93,20 +95,22 @@ class Reporter:
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the job's threads
+        agent_stirred = False
         while True:
             last_turn = self._stopping
             try:
-                self._turn()
+                self._turn(agent_stirred)
             except Exception:
                 self._disconnect()
             if last_turn:
                 return
             try:
-                self._sleep()
+                agent_stirred = self._sleep()
             except OSError:  # the job closed descriptors that it did not open
                 return
 
-    def _turn(self) -> None:
+    def _turn(self, agent_stirred: bool) -> None:
+        """Each system call hands the GIL to the job and takes it back, which costs both. So a quiet turn makes none."""
         posted = [self._posted.popleft() for _ in range(len(self._posted))]
         self._parcels.extend(posted)
         now = time.monotonic()
@@ -115,7 +119,7 @@ class Reporter:
         if self._stream is None:
             self._disconnect()
             return
-        polled = self._read(self._stream)
+        polled = agent_stirred and self._read(self._stream)
         unsent = [parcel for parcel in self._parcels if not parcel.sent]
         if unsent or (polled and not self._stream.congested):
             self._send_state(self._stream)
@@ -161,12 +165,15 @@ class Reporter:
             self._identity = identity
         stream.send(self._subject.sample())
 
-    def _sleep(self) -> None:
+    def _sleep(self) -> bool:
+        """Returns whether there is news on the stream."""
         poller = select.poll()  # select() fails on descriptors above 1023, which jobs do reach
         poller.register(self._bell, select.POLLIN)
         if self._stream is not None:
             poller.register(self._stream, select.POLLIN | (select.POLLOUT if self._stream.wants_to_write else 0))
         # Uneven gaps keep the readings from beating against the job's step.
-        seconds = RETRY_SECONDS if self._stream is None else LOOK_SECONDS * (0.5 + os.urandom(1)[0] / 255)
-        if any(descriptor == self._bell.fileno() for descriptor, _ in poller.poll(seconds * 1000)):
+        seconds = RETRY_SECONDS if self._stream is None else LOOK_SECONDS * self._chance.uniform(0.5, 1.5)
+        ready = dict(poller.poll(seconds * 1000))
+        if ready.pop(self._bell.fileno(), None):
             self._bell.recv(4096)
+        return bool(ready)

@@ -5,6 +5,7 @@ A step begins when an optimizer comes round again, or when a new one follows a f
 
 from __future__ import annotations
 
+import sys
 import weakref
 from types import FrameType
 from typing import Any
@@ -20,12 +21,26 @@ class StepCounter:
         self._position = -1
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stepped: dict[int, set[int]] = {}  # in this step: optimizers, and the parts that each has updated
+        self._alone = 0  # the id of the optimizer whose one call was all of this step
+        self._nests = False  # a step has been seen inside another
 
-    def note_call(self, optimizer: Any, caller: FrameType) -> None:
-        """`caller` is the frame of torch's wrapper round Optimizer.step."""
-        if _inside_another_step(caller):
-            return
+    def has_graph(self) -> bool:
+        """Whether autograd has recorded anything since the last call of a step."""
+        return bool(self._autograd_position() > max(self._position, 0))
+
+    def note_call(self, optimizer: Any, wrapper_depth: int) -> None:
+        """torch's wrapper round Optimizer.step is `wrapper_depth` frames above the caller."""
         position = self._autograd_position()
+        # A step leaves the processor's caches cold, so the usual loop is told with as few objects touched as can be.
+        if id(optimizer) == self._alone and position != self._position:
+            self._position = position
+            self.count += 1
+        elif _inside_another_step(sys._getframe(wrapper_depth + 1)):
+            self._alone, self._nests = 0, True
+        else:
+            self._note_outermost(optimizer, position)
+
+    def _note_outermost(self, optimizer: Any, position: int) -> None:
         after_forward, self._position = position != self._position, position
         key, part = id(optimizer), _first_parameter(optimizer)
         parts = self._stepped.get(key)
@@ -37,6 +52,7 @@ class StepCounter:
         else:
             self._known[key] = optimizer
             begins = after_forward
+        self._alone = key if begins and not self._nests else 0
         if begins:
             self.count += 1
             self._stepped = {key: {part}}

@@ -10,6 +10,6 @@ def test_five_steps_count_as_five_in_every_style_of_training(bare_host):
 
     assert result.returncode == 0, result.stderr
     counts = json.loads(result.stdout)
-    assert len(counts) == 14
+    assert len(counts) == 15
     assert counts == dict.fromkeys(counts, 5)
     assert jobs[0]["ranks"][0]["steps"] > sum(counts.values())  # with the warm-ups

@@ -50,6 +50,12 @@ def no_forward_pass(net):
     return training(net, *(SGD(layer.parameters()) for layer in net), passes=0)
 
 
+def forward_pass_at_first_only(net):
+    """As when a CUDA graph is captured after some steps of warm-up."""
+    optimizer, passes = SGD(net.parameters()), iter((1, 1, 1, 0, 0))
+    return lambda: training(net, optimizer, passes=next(passes))()
+
+
 class Subclass(SGD):
     @torch.no_grad()
     def step(self, closure=None):
@@ -144,6 +150,7 @@ def counted(style, warm_up=0):
 
 exact = (plain, accumulation, several_optimizers, no_forward_pass, subclass, subclass_with_no_forward_pass, lbfgs)
 exact += (wrapper_with_scheduler, accelerate_accumulation, a_new_model_each_time, parameters_replaced, in_backward)
+exact += (forward_pass_at_first_only,)
 counts = {style.__name__: counted(style) for style in exact}
 # Each optimizer's first call after a forward pass of its own counts as a step.
 counts |= {style.__name__: counted(style, warm_up=1) for style in (adversaries, in_backward_with_checkpoints)}
