@@ -1,17 +1,17 @@
-"""Host memory and processes, through psutil."""
+"""Host memory and processes."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from rankmem_agent import peers, unprobed
+from rankmem_agent import peers, procfs, unprobed
 from rankmem_agent.cgroups import Cgroups, kills_in
 from rankmem_agent.model.kills import NODE_COUNTER
 from rankmem_proto.v1.machine_pb2 import HostMemory
@@ -24,10 +24,11 @@ COUNTER_SECONDS = 15.0  # a counter of kills is read for this long after the las
 
 @dataclass
 class _Known:
-    process: psutil.Process
+    started: bytes
     constants: HostProcess
     cgroup: str | None
     kill_counters: list[Path]
+    own_bytes: int = 0
     children_bytes: int = 0
 
 
@@ -36,6 +37,7 @@ class HostSource:
         self._node = node
         self._cgroups = cgroups
         self._known: dict[int, _Known] = {}
+        self._tree = procfs.ProcessTree()
         self._children_due = 0.0
         self._counters_until: dict[Path, float] = {}
 
@@ -46,13 +48,11 @@ class HostSource:
         limits = {path: self._cgroups.tightest(path) for path in {k.cgroup for k in self._known.values()} if path}
         processes = []
         for known in self._known.values():
-            with contextlib.suppress(psutil.Error):
-                own_bytes = known.process.memory_info().rss
-                process = HostProcess(cgroup=limits.get(known.cgroup or ""))
-                process.MergeFrom(known.constants)
-                if own_bytes:  # a dying process reads 0
-                    process.host_bytes = own_bytes + known.children_bytes
-                processes.append(process)
+            process = HostProcess(cgroup=limits.get(known.cgroup or ""))
+            process.MergeFrom(known.constants)
+            if known.own_bytes:  # a dying process reads 0
+                process.host_bytes = known.own_bytes + known.children_bytes
+            processes.append(process)
         memory = psutil.virtual_memory()
         return HostMemory(limit_bytes=memory.total, available_bytes=memory.available), processes
 
@@ -66,15 +66,19 @@ class HostSource:
         return {self._name(counter): number for counter, number in counts.items() if number is not None}
 
     def _name(self, counter: Path) -> str:
-        """Short, since every observation repeats it."""
-        if counter == self._cgroups.node_kill_counter:
-            return NODE_COUNTER
-        return hashlib.blake2s(bytes(counter), digest_size=6).hexdigest()
+        return NODE_COUNTER if counter == self._cgroups.node_kill_counter else _short_name(counter)
 
     def _know(self, pid: int) -> _Known | None:
-        known = self._known.get(pid)
-        if known is not None and known.process.is_running():
-            return known
+        known, stat = self._known.get(pid), procfs.stat(pid)
+        if not stat:
+            return None
+        if known is None or known.started != stat[procfs.STARTED]:
+            known = self._meet(pid, stat[procfs.STARTED])
+        if known is not None:
+            known.own_bytes = int(stat[procfs.RESIDENT_PAGES]) * procfs.PAGE_BYTES
+        return known
+
+    def _meet(self, pid: int, started: bytes) -> _Known | None:
         try:
             process = psutil.Process(pid)
             uid, cgroup = process.uids().real, self._cgroups.path_of(pid)
@@ -91,28 +95,31 @@ class HostSource:
             )
         except psutil.Error:
             return None
-        return _Known(process, constants, cgroup, kill_counters)
+        return _Known(started, constants, cgroup, kill_counters)
 
     def _measure_children(self) -> None:
         started = time.thread_time()
-        children: dict[int, list[psutil.Process]] = defaultdict(list)
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.pid not in self._known:  # Lightning's first rank is the parent of the others
-                    children[process.ppid()].append(process)
+        children = self._tree.children()
         for pid, known in self._known.items():
-            family = children.pop(pid, [])
-            for member in family:
-                family.extend(children.pop(member.pid, []))
-            known.children_bytes = sum(_own_bytes(member) for member in family)
+            family = [pid]
+            for member in family:  # Lightning's first rank is the parent of the others
+                family.extend(child for child in children.pop(member, []) if child not in self._known)
+            known.children_bytes = sum(map(_own_bytes, family[1:]))
         self._children_due = time.monotonic() + max(
             CHILDREN_SECONDS, (time.thread_time() - started) / CHILDREN_CPU_SHARE
         )
 
 
-def _own_bytes(child: psutil.Process) -> int:
+@functools.lru_cache(maxsize=1024)
+def _short_name(counter: Path) -> str:
+    """Every observation repeats it."""
+    return hashlib.blake2s(bytes(counter), digest_size=6).hexdigest()
+
+
+def _own_bytes(pid: int) -> int:
     """A forked worker shares most of its pages with the rank, and they are counted there."""
     with contextlib.suppress(psutil.Error):
+        child = psutil.Process(pid)
         try:
             return child.memory_full_info().uss
         except psutil.AccessDenied:  # another user's: this counts the pages that it shares with the rank again
