@@ -20,7 +20,10 @@ groups:
           runbook: docs/deployment.md#rankmemcollectordown
 
       - alert: RankmemNodeSilent
-        expr: min by (node) (rankmem_node_sample_age_seconds) > 60
+        # A paused node is often rebooted, and has an hour for it.
+        expr: |
+          min by (node) (rankmem_node_sample_age_seconds) > 60
+          unless on (node) last_over_time(rankmem_node_nvml_state{state="paused"}[1h]) == 1
         for: 2m # with the minute above, time for an upgrade of the agent
         labels: {severity: warning}
         annotations:
@@ -46,6 +49,14 @@ groups:
         annotations:
           summary: NVML on {{ $labels.node }} is installed but does not work.
           runbook: docs/deployment.md#rankmemnvmlfailed
+
+      - alert: RankmemGpuLost
+        expr: max by (node) (rankmem_node_lost_gpus) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The driver on {{ $labels.node }} cannot read {{ $value }} of its cards.
+          runbook: docs/deployment.md#rankmemgpulost
 
       - alert: RankmemPushesFailing
         expr: increase(rankmem_collector_push_failures_total[1m]) > 0

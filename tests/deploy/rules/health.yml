@@ -85,6 +85,32 @@ tests:
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 20m, exp_samples: []}
 
+  - name: a paused node may be rebooted, but not stay away
+    interval: 1m
+    input_series:
+      - {series: 'rankmem_node_sample_age_seconds{instance="a", node="away"}', values: 1x4 60+60x70}
+      - {series: 'rankmem_node_nvml_state{instance="a", node="away", state="paused"}', values: 1x4 stale}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: RankmemNodeSilent, exp_alerts: []}
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="RankmemNodeSilent", alertstate="firing"})
+        eval_time: 70m
+        exp_samples: [{labels: '{}', value: 1}]
+
+  - name: a card that stays lost fires, and one that is being reset does not
+    interval: 1m
+    input_series:
+      - {series: 'rankmem_node_lost_gpus{instance="a", node="broken"}', values: 2x8}
+      - {series: 'rankmem_node_lost_gpus{instance="a", node="reset"}', values: 1x2 0x5}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: RankmemGpuLost
+        exp_alerts:
+          - exp_labels: {node: broken, severity: warning}
+            exp_annotations:
+              summary: The driver on broken cannot read 2 of its cards.
+              runbook: docs/deployment.md#rankmemgpulost
+
   - name: pushes that keep failing fire, and one failure does not
     interval: 10s
     input_series:
