@@ -53,6 +53,8 @@ class Link:
                 self._ended_with(error)
             except SetupError as error:
                 self._failed(str(error))
+            except Exception:  # an agent that runs on and never reports again would be worse
+                log.exception("the link to the collector at %s failed", self.member.key)
             self._sent.clear()
             self._storing.clear()
             await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
@@ -64,7 +66,8 @@ class Link:
         try:
             while not (self._sent and time.monotonic() - self._waiting_since > ANSWER_SECONDS):
                 if (await asyncio.wait([reader], timeout=1))[0]:
-                    reader.result()
+                    if not reader.cancelled():  # grpcio cancels a call by itself when a write fails
+                        reader.result()
                     return
         finally:
             for each in (reader, writer, call):

@@ -29,6 +29,7 @@ def query_relay(uplink: Uplink) -> grpc.GenericRpcHandler:
         )
         # A caller that hangs up does not stop the thread, so the turn lasts as long as that does.
         answer.add_done_callback(lambda _: turns[uid].release())
+        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())  # or asyncio would log it
         return await asyncio.shield(answer)
 
     def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:

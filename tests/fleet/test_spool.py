@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import re
 import shutil
-import signal
-import subprocess
 import time
 
 import pytest
@@ -14,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.test_fleet import FATAL, Cluster, rank
-from rankmem_agent import backlog
+from rankmem_agent import backlog, link
 from rankmem_agent.backlog import Backlog
 from rankmem_agent.service import linked_agent
 from rankmem_agent.spool import Receipts, Spool
@@ -22,6 +19,7 @@ from rankmem_cli.client import Client
 from rankmem_collector.service import CollectorSettings, running_collector
 from rankmem_collector.state import fleet
 from rankmem_collector.state.limits import Budget, Limits
+from rankmem_proto import channels, rpc
 from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.v1.collector_pb2 import OUTCOME_CAUGHT, Exit, NodeReport, OomEvent
 from rankmem_proto.v1.rank_pb2 import Oom
@@ -232,11 +230,51 @@ def test_a_scrape_stays_within_the_limit_on_series(limit):
     assert cluster.series("rankmem_alert", job_id="dying", alert="OutOfMemory")
 
 
-def test_no_traceback_is_printed_when_run_ends_with_a_rank_still_connected(bare_host):
-    run = bare_host.start(RANKMEM, "run", "--", "sh", "-c", 'echo "socket $RANKMEM_SOCKET"; cat', stdin=subprocess.PIPE)
-    bare_host.env["RANKMEM_SOCKET"] = run.says(r"socket (\S+)\n")[1]
-    straggler = Rank(bare_host)
-    straggler.process.send_signal(signal.SIGSTOP)  # so that polls are left unanswered
-    run.stdin.close()
-    assert run.wait() == 0
-    assert not re.search("Traceback|Error|Exception", run.output), run.output
+def test_a_server_stops_in_silence_though_calls_are_still_winding_up(capfd, caplog):
+    """grpcio prints a traceback for a call that ends in the very turn in which the event loop does."""
+
+    async def stop_in_mid_call(clients):
+        entered, stopped = [], False
+
+        async def slow_to_end(requests, context):
+            entered.append(turns := len(entered))
+            try:
+                await asyncio.sleep(300)
+            finally:
+                until = time.monotonic() + 0.3
+                while not stopped and time.monotonic() < until:
+                    await asyncio.sleep(0)
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+
+        service = rpc.handlers(rpc.COLLECTOR_SERVICE, Report=slow_to_end)
+        async with channels.serving(service, message_limit_bytes=1000) as server:
+            target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+            await server.start()
+            report = rpc.caller(
+                clients.enter_context(channels.blocking_channel(target)), rpc.COLLECTOR_SERVICE, "Report"
+            )
+            calls = [report(iter(())) for _ in range(8)]
+            while len(entered) < len(calls):
+                await asyncio.sleep(0.01)
+        stopped = True
+
+    with contextlib.ExitStack() as clients:
+        asyncio.run(stop_in_mid_call(clients))
+    assert "Traceback" not in capfd.readouterr().err + caplog.text
+
+
+def test_a_report_that_may_have_lain_in_a_buffer_is_taken_only_with_its_true_age():
+    async def deliver():
+        async with (
+            running_collector(CollectorSettings(ANY_LOCAL_PORT, ANY_LOCAL_PORT)) as collector,
+            linked_agent("a", collector.target) as agent,
+        ):
+            agent.uplink.send(report("sample"))
+            await agent.uplink.drained()
+            collector.fleet.clock = lambda: time.monotonic() + 60  # as a frozen collector finds it on waking
+            agent.uplink.send(report("sample"))
+            await agent.uplink.drained()
+            return collector.fleet.nodes["a"].report.age_seconds
+
+    assert asyncio.run(deliver()) >= link.RETRY_SECONDS / 2
