@@ -1,15 +1,18 @@
 """Times `rankmem explain` on large logs of several shapes, and measures its peak memory.
 
-Usage: python benchmarks/explain.py [MEGABYTES]. Each log is written to a temporary folder and deleted.
+Each log is written to a temporary folder and deleted.
 """
 
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+from benchmarks.table import Row, spread
+from support.host import RANKMEM
 
 OOM = (
     "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 3 has a total capacity of "
@@ -34,24 +37,21 @@ def write_log(path: Path, filler: bytes, size_bytes: int) -> None:
             log.write(OOM.rstrip().encode() + filler if repeat == repeats // 2 else filler)
 
 
-def measure(path: Path) -> str:
+def _explain(path: Path) -> tuple[float, int]:
+    """Its seconds, and its peak bytes."""
     started = time.monotonic()
-    with subprocess.Popen(["rankmem", "explain", "--json", path], stdout=subprocess.PIPE) as process:
-        answer = json.load(process.stdout)
+    with subprocess.Popen([RANKMEM, "explain", "--json", path], stdout=subprocess.PIPE) as process:
+        assert json.load(process.stdout)["ooms"], "it did not find the OOM"
         usage = os.wait4(process.pid, 0)[2]
-    seconds, cpu_seconds = time.monotonic() - started, usage.ru_utime + usage.ru_stime
-    found = f"{answer['cause']}, {len(answer['ooms'])} listed"
-    return f"{seconds:5.1f} s  {cpu_seconds:5.1f} s of CPU  {usage.ru_maxrss * 1024 / 1e6:4.0f} MB  {found}"
+    return time.monotonic() - started, usage.ru_maxrss * 1024
 
 
-def main() -> None:
-    megabytes = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+def measure(quick: bool) -> Iterator[Row]:
+    rounds, megabytes = (1, 1) if quick else (3, 1000)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job.log")
         for name, filler in FILLERS.items():
             write_log(path, filler.encode(), megabytes * 10**6)
-            print(f"{name:18} {measure(path)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            seconds, peaks_bytes = zip(*(_explain(path) for _ in range(rounds)), strict=True)
+            result = f"{spread(seconds, 's')}; {max(peaks_bytes) / 1e6:.0f} MB at most"
+            yield Row("`explain`", f"{megabytes:,} MB of {name}", "", result)
