@@ -12,8 +12,10 @@ from rankmem_collector.health import Health
 from rankmem_collector.history import keeper
 from rankmem_collector.history.database import FILE_NAME
 from rankmem_collector.history.keeper import History
+from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.history.timeline import KEPT_RANKS
+from rankmem_collector.metrics import fleet_metrics
 from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.rank_pb2 import Allocator, Coordinate, Identity, Oom
@@ -107,6 +109,35 @@ def test_a_job_on_silent_nodes_is_not_called_running(bench):
     bench.hear(rank())
     bench.seconds += 60
     assert asyncio.run(bench.history.entries(None, None))[0][0]["outcome"] == "unknown"
+
+
+def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
+    def after(seconds):
+        bench.seconds += seconds
+        bench.fleet.sweep()
+        bench.tick()
+        shown = {family.name: family.samples[0].value for family in fleet_metrics(bench.fleet)}
+        (listed,), _ = asyncio.run(bench.history.entries(None, None))
+        return (
+            listed["outcome"],
+            bench.stored()[0]["outcome"],
+            shown.get("rankmem_job_lost"),
+            shown.get("rankmem_job_ranks"),
+        )
+
+    bench.hear(rank())
+    assert after(400) == ("lost", "lost", 1, None)
+    bench.hear(rank(), after=100)
+    assert after(1) == ("running", "running", 0, 1)
+    after(400)
+    assert after(25 * 3600) == ("lost", "lost", None, None)
+
+
+def test_an_oom_that_is_sent_again_after_a_restart_keeps_its_explanation():
+    def record(cause):
+        return Record("r", 1000, frozenset(), "failed", 0, {"ooms": [{"id": "o", "fatal": True, "cause": cause}]})
+
+    assert [oom["cause"] for oom in record("capacity").after(record("leak")).job["ooms"]] == ["leak"]
 
 
 def test_a_restart_is_one_record_and_an_id_used_again_is_another(bench):

@@ -3,6 +3,7 @@
 HELP = {
     "alert": "1 while the alert fires.",
     "job_info": "A job's owner and program.",
+    "job_lost": "1 once all the nodes that it has ranks on have been silent for five minutes.",
     "job_ranks": "Live ranks.",
     "job_world_size": "Ranks that the job says it has.",
     "job_imbalance_ratio": "(fullest - emptiest) / fullest, among ranks that should be equal or between stages.",

@@ -35,7 +35,9 @@ def add_job(out: Lines, job: Job, fleet: Fleet, worst_ranks: int | None) -> None
     live = [process.track for process in job.roster.latest() if not process.track.ended]
     silent = {node for node in {rank.node for rank in live} if fleet.is_silent(node)}
     heard = [rank for rank in live if rank.node not in silent]
-    out.add("job_ranks", of_job, len(live))
+    is_lost = fleet.is_lost(job)
+    out.add("job_lost", of_job, int(is_lost))
+    out.add("job_ranks", of_job, None if is_lost else len(live))
     out.add("job_world_size", of_job, job.roster.world_size)
     within, between = imbalance.spreads(heard)
     out.add("job_imbalance_ratio", of_job + labels(scope="ranks"), max((each.ratio for each in within), default=None))

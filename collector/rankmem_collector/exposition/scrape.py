@@ -46,7 +46,7 @@ class Scraper:
             add_events(out, job, fleet)
         for name, node in fleet.nodes.items():
             out.add("node_sample_age_seconds", labels(node=name), fleet.clock() - node.heard_at)
-        out.add("collector_jobs", "", sum(job.ended_at is None for job in jobs))
+        out.add("collector_jobs", "", sum(job.ended_at is None and not fleet.is_lost(job) for job in jobs))
         out.add("collector_nodes", "", len(fleet.nodes))
         yield out.block()
 

@@ -15,7 +15,9 @@ class Record:
     record_id: str
     uid: int | None
     links: frozenset[str]  # digests of its processes and of its `rankmem run`; accounts that share one are of one run
-    ending: str  # running, finished, failed, ended (with no exit status) or unknown (no longer heard from)
+    ending: (
+        str  # running, finished, failed, ended (with no exit status), unknown (not heard from) or lost (for minutes)
+    )
     as_of: float  # Unix seconds on the collector
     job: Document  # as `--report` has it; another release may have written it, so any key may be missing
     running_until: float = 0.0  # if it has not been written again by then, its collector is gone
@@ -102,6 +104,9 @@ def _alerts(old: list[Document], new: list[Document], old_as_of: float) -> list[
 def _ooms(old: list[Document], new: list[Document]) -> list[Document]:
     # The newer account's order stands, since it may correct for the nodes' clocks.
     new_ids = {oom.get("id") for oom in new}
+    # A restarted collector that is sent a fatal OOM again has none of the history that explained it.
+    explained = {oom.get("id"): oom for oom in old if oom.get("fatal") and oom.get("cause") in ("leak", "growth")}
+    new = [oom if oom.get("cause") in ("leak", "growth") else explained.get(oom.get("id"), oom) for oom in new]
     ooms = [*(oom for oom in old if oom.get("id") not in new_ids), *new]
     surplus = {id(oom) for oom in [oom for oom in ooms if oom.get("outcome") == "caught"][:-KEPT_CAUGHT]}
     return [oom for oom in ooms if id(oom) not in surplus]

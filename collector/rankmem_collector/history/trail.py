@@ -43,11 +43,14 @@ class Trail:
         """A copy, which another thread may use."""
         processes, document, at = self.job.roster.latest(), job_document(self.job, fleet), fleet.wall_clock()
         is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
+        unended = "running" if is_heard else "unknown"
+        if fleet.is_lost(self.job):
+            unended, at = "lost", at - (fleet.clock() - self.job.heard_at)
         return Record(
             record_id=self.record_id,
             uid=self.job.uid,
             links=self.first_links.union(*map(self._links, processes)),
-            ending=_ending(processes) if self.job.ended_at is not None else "running" if is_heard else "unknown",
+            ending=_ending(processes) if self.job.ended_at is not None else unended,
             as_of=at,
             job=document,
             running_until=at + 2 * self._checkpoint_seconds(fleet.clock()) + FIRST_CHECKPOINT_SECONDS,

@@ -18,6 +18,7 @@ _OUTCOMES: dict[str, tuple[Level, str]] = {
     "failed": ("warning", "Failed"),
     "ended": ("unknown", "Ended"),
     "unknown": ("unknown", "Not heard from"),
+    "lost": ("warning", "Lost"),
 }
 _RISKS = {"critical": "OOM imminent", "warning": "At risk"}
 _ALERTS = {
@@ -51,7 +52,7 @@ def verdict(job: Document) -> Verdict:
     if ending == "running":
         return _of_running(job, fullest, firing)
     level, label = _OUTCOMES[ending]
-    if ending == "unknown":
+    if ending in ("unknown", "lost"):
         detail = f"These are its last known figures. {_room(fullest, job, past=True)}"
         return Verdict(level, label, "The job's nodes have fallen silent.", detail, fullest.get("rank"))
     sentence = f"{_how_it_ended(job, ending)} {_room(fullest, job, past=True)}"
