@@ -114,7 +114,11 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         stack.callback(ranks.close)
         handlers = ranks.handlers(), query_relay(uplink), control_service(cards)
         server = await stack.enter_async_context(
-            channels.serving(*handlers, message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES)
+            channels.serving(
+                *handlers,
+                message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES,
+                connection_limit=channels.NODE_CONNECTION_LIMIT,
+            )
         )
         server.add_insecure_port(channels.unix_target(settings.socket_path))
         settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is

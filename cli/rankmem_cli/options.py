@@ -40,7 +40,9 @@ def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "rankmem")
 
 
-report = flag("--report", type=PATH, metavar="FILE", help="Also write the result there, as JSON.")
+report = flag(
+    "--report", type=PATH, metavar="FILE", help="Also write the result there: JSON, or a page if FILE ends in .html."
+)
 node = flag("--node", type=NAME, default=socket.gethostname, help="The node's name.  [default: the host name]")
 data_dir = flag(
     "--data-dir",

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, disable_created_metrics
 
 log = logging.getLogger(__name__)
 
@@ -14,11 +14,14 @@ LOG_EVERY_SECONDS = 60.0  # for each kind of refusal, so that a flood cannot fil
 
 class Health:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.streams = Gauge("rankmem_collector_streams", "Agents that are connected.", registry=registry)
         self.reports = Counter("rankmem_collector_reports", "Reports taken in.", registry=registry)
         self.refused = Counter("rankmem_collector_refused_reports", "Reports that were malformed.", registry=registry)
+        self.quiet = Counter("rankmem_collector_quiet_reports", "Reports taken in that had no news.", registry=registry)
+        self.shed = Counter("rankmem_collector_shed_reports", "Reports dropped for want of time.", registry=registry)
         refusals = Counter("rankmem_collector_refusals", "Clients and ranks refused.", ["reason"], registry=registry)
         self._refusals = {kind: refusals.labels(kind) for kind in REFUSALS}
         self._logged_at = dict.fromkeys(REFUSALS, -math.inf)

@@ -10,69 +10,53 @@ from google.protobuf.message import DecodeError
 
 from rankmem_collector.access import Gate
 from rankmem_collector.health import Health
+from rankmem_collector.intake import Intake
 from rankmem_collector.state.fleet import SILENT_SECONDS, Fleet
 from rankmem_proto import rpc
 from rankmem_proto.trust import Role
-from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
-from rankmem_proto.v1.rank_pb2 import Risk
+from rankmem_proto.v1.collector_pb2 import NodeReport
 
 log = logging.getLogger(__name__)
 
 LABEL_LIMIT = 255  # characters; more than any agent sends
-_LONGEST_ETA_SECONDS = (1 << 32) - 1
 
 
 def ingest_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcHandler:
     async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
         await gate.admit(context, Role.AGENT)
-        answered_at = fleet.clock()
+        intake, read_at = Intake(fleet, health), fleet.clock()
         with health.streams.track_inprogress():
             async for data in requests:
-                await gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
-                if fleet.clock() - answered_at > SILENT_SECONDS:
+                if fleet.clock() - read_at > SILENT_SECONDS:
                     # It may have lain in a buffer while we were frozen. On a new stream it comes with its true age.
                     await context.abort(grpc.StatusCode.UNAVAILABLE, "the stream was silent for too long")
                 try:
                     report = _parse(data)
+                    if intake.passes_over(report):
+                        answer = intake.answer_if_due(report)
+                    else:
+                        await gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
+                        _check(report)
+                        answer = intake.analyse(report)
                 except ValueError as error:
                     health.refused.inc()
                     log.warning("refused the stream from %s: %s", context.peer(), error)
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-                try:
-                    fleet.ingest(report)
-                    health.reports.inc()
-                except Exception:  # acknowledged all the same, or the agent would send it for ever
-                    health.refused.inc()
-                    log.exception("could not take in a report from %r", report.node)
-                answered_at = fleet.clock()
-                await context.write(CollectorMessage(sequence=report.sequence, risks=dict(_risks(fleet, report))))
+                read_at = fleet.clock()
+                if answer is not None:
+                    await context.write(answer)
 
     return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=take_reports)
 
 
-def _risks(fleet: Fleet, report: NodeReport) -> Iterator[tuple[str, Risk]]:
-    for rank in report.ranks:
-        job, process = fleet.find(report.node, rank.identity.process_id) or (None, None)
-        alert = job.alerts.firing.get("OomRisk") if job else None
-        if job and alert and (condition := alert.condition).severity != "info":
-            eta = condition.eta_seconds
-            risk = Risk(
-                id=f"{condition.severity}/{condition.cause}/{condition.rank}",  # the same on every replica
-                severity=condition.severity,
-                cause=condition.cause,
-                rank=condition.rank,
-                eta_seconds=None if eta is None else round(min(max(0, eta), _LONGEST_ETA_SECONDS)),
-                summary=condition.summary,
-                print=process is job.roster.first_live,  # launchers often show only the first rank's output
-            )
-            yield rank.identity.process_id, risk
-
-
 def _parse(data: bytes) -> NodeReport:
     try:
-        report = NodeReport.FromString(data)
+        return NodeReport.FromString(data)
     except DecodeError:
         raise ValueError("a message is not a NodeReport") from None
+
+
+def _check(report: NodeReport) -> None:
     if not report.node:
         raise ValueError("a report needs a node")
     times = [report.monotonic_seconds, report.at, *(event.oom.at for rank in report.ranks for event in rank.ooms)]
@@ -82,7 +66,6 @@ def _parse(data: bytes) -> NodeReport:
         raise ValueError("each rank needs a process_id and a job_id")
     if max(map(len, _labels(report))) > LABEL_LIMIT:  # one long label can make Prometheus drop the whole scrape
         raise ValueError(f"a name is longer than {LABEL_LIMIT} characters")
-    return report
 
 
 def _labels(report: NodeReport) -> Iterator[str]:

@@ -12,6 +12,7 @@ from aiohttp import web
 from rankmem_collector.access import Gate
 from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
+from rankmem_collector.exposition.scrape import Scraper
 from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
@@ -27,6 +28,7 @@ from rankmem_proto.credentials import Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
 SWEEP_SECONDS = 1.0
+LATE_SECONDS, LATE_TURNS = 0.25, 3  # a timer that is this late so many times running is behind a queue of reports
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
             target = await stack.enter_async_context(_grpc_side(running, settings.listen, trust))
             running = replace(running, target=target)
 
-        app = application(fleet, health, Gate(trust, health).middleware(settings.http.host))
+        scraper = Scraper(fleet, settings.limits.worst_ranks)
+        app = application(scraper, health, Gate(trust, health).middleware(settings.http.host))
         app.add_routes(page_routes(fleet, history))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -81,6 +84,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
         await web.SockSite(runner, http_socket, ssl_context=renewing_context(trust.tls) if trust.tls else None).start()
 
         stack.callback(asyncio.create_task(_sweep(fleet)).cancel)
+        stack.callback(asyncio.create_task(scraper.work_ahead()).cancel)
         yield running
 
 
@@ -107,9 +111,15 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
 
 
 async def _sweep(fleet: Fleet) -> None:
+    late_turns, swept_at = 0, 0.0
     while True:
+        due = fleet.clock() + SWEEP_SECONDS
         await asyncio.sleep(SWEEP_SECONDS)
-        fleet.sweep()
+        late_turns = late_turns + 1 if fleet.clock() - due > LATE_SECONDS else 0
+        fleet.is_overloaded = late_turns >= LATE_TURNS
+        if fleet.clock() - swept_at >= fleet.lull_seconds / 3:
+            swept_at = fleet.clock()
+            fleet.sweep()
 
 
 def _reachable(listening: Address, port: int) -> Address:

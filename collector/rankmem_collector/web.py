@@ -1,45 +1,37 @@
 """The collector's HTTP side."""
 
 import asyncio
-import gzip
 import ssl
-from collections.abc import Iterable
+import zlib
+from itertools import chain
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 from prometheus_client import generate_latest
-from prometheus_client.metrics_core import Metric
 
+from rankmem_collector.exposition.scrape import Scraper
+from rankmem_collector.exposition.text import Block, families
 from rankmem_collector.health import Health
-from rankmem_collector.metrics import fleet_metrics
-from rankmem_collector.state.fleet import Fleet
 from rankmem_proto.credentials import Tls
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class _Snapshot:
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = list(families)
-
-    def collect(self) -> list[Metric]:
-        return self._families
-
-
-def _snapshot(fleet: Fleet, health: Health) -> _Snapshot:
-    own = list(health.registry.collect())
-    for family in own:
-        family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
-    return _Snapshot([*fleet_metrics(fleet), *own])
+def _body(blocks: list[Block], own: bytes, compress: bool) -> bytes:
+    pieces = chain(families(blocks), [own])
+    if not compress:
+        return b"".join(pieces)
+    packer = zlib.compressobj(1, wbits=zlib.MAX_WBITS | 16)  # gzip, at the level that costs least
+    return b"".join([*map(packer.compress, pieces), packer.flush()])
 
 
-def application(fleet: Fleet, health: Health, guard: Middleware) -> web.Application:
+def application(scraper: Scraper, health: Health, guard: Middleware) -> web.Application:
     async def metrics(request: web.Request) -> web.Response:
-        body = await asyncio.to_thread(generate_latest, _snapshot(fleet, health))
-        headers = {"Content-Type": TEXT_FORMAT}
-        if "gzip" in request.headers.get("Accept-Encoding", ""):
-            body, headers["Content-Encoding"] = await asyncio.to_thread(gzip.compress, body, 1), "gzip"
-        return web.Response(body=body, headers=headers)
+        compress = "gzip" in request.headers.get("Accept-Encoding", "")
+        body = await asyncio.to_thread(_body, await scraper.scrape(), generate_latest(health.registry), compress)
+        return web.Response(
+            body=body, headers={"Content-Type": TEXT_FORMAT} | ({"Content-Encoding": "gzip"} if compress else {})
+        )
 
     async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

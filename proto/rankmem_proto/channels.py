@@ -14,6 +14,7 @@ from rankmem_proto.credentials import Pems, Tls
 
 KEEPALIVE_MS = 20_000
 RANK_MESSAGE_LIMIT_BYTES = 256 << 10
+NODE_CONNECTION_LIMIT, FLEET_CONNECTION_LIMIT = 4096, 32768
 REPORT_LIMIT_BYTES = 16 << 20
 LAST_CALLS_SECONDS = 2.0
 
@@ -77,7 +78,10 @@ class _Calls(grpc.aio.ServerInterceptor):
 
 
 def new_server(
-    *handlers: grpc.GenericRpcHandler, message_limit_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()
+    *handlers: grpc.GenericRpcHandler,
+    message_limit_bytes: int,
+    connection_limit: int = FLEET_CONNECTION_LIMIT,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> grpc.aio.Server:
     """A server for `handlers` and the standard health service."""
     options = [
@@ -86,6 +90,10 @@ def new_server(
         ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.bdp_probe", 0),  # its pings would wake every probe a second time for each sample
+        ("grpc.max_allowed_incoming_connections", connection_limit),
+        # After a restart all clients call at once, and by default those past the first thousand are cancelled.
+        ("grpc.server.max_pending_requests", connection_limit),
+        ("grpc.server.max_pending_requests_hard_limit", connection_limit),
     ]
     server = grpc.aio.server(handlers=handlers, interceptors=interceptors, options=options)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
@@ -93,10 +101,14 @@ def new_server(
 
 
 @contextlib.asynccontextmanager
-async def serving(*handlers: grpc.GenericRpcHandler, message_limit_bytes: int) -> AsyncIterator[grpc.aio.Server]:
+async def serving(
+    *handlers: grpc.GenericRpcHandler, message_limit_bytes: int, connection_limit: int = FLEET_CONNECTION_LIMIT
+) -> AsyncIterator[grpc.aio.Server]:
     """A new server that stops in silence at the end. Give it a port, and start it."""
     calls = _Calls()
-    server = new_server(*handlers, message_limit_bytes=message_limit_bytes, interceptors=[calls])
+    server = new_server(
+        *handlers, message_limit_bytes=message_limit_bytes, connection_limit=connection_limit, interceptors=[calls]
+    )
     try:
         yield server
     finally:

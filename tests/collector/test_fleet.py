@@ -4,11 +4,11 @@ import itertools
 import subprocess
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.metrics import fleet_metrics
+from rankmem_collector.exposition.scrape import Scraper
+from rankmem_collector.exposition.text import families
 from rankmem_collector.query import find_jobs
 from rankmem_collector.state.fleet import Fleet
 from rankmem_proto.v1 import collector_pb2, machine_pb2
@@ -44,13 +44,8 @@ class Cluster:
                 self.hear(*ranks, node=node)
             self.fleet.sweep()
 
-    def collect(self):
-        return fleet_metrics(self.fleet)
-
-    def scrape(self):
-        registry = CollectorRegistry()
-        registry.register(self)
-        return generate_latest(registry).decode()
+    def scrape(self, worst_ranks=None):
+        return b"".join(families(Scraper(self.fleet, worst_ranks).blocks())).decode()
 
     def series(self, name="", **labels):
         samples = (each for family in text_string_to_metric_families(self.scrape()) for each in family.samples)

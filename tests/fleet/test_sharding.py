@@ -11,11 +11,13 @@ import socket
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_agent import sharding, uplink
 from rankmem_agent.service import linked_agent
 from rankmem_cli.client import Client
-from rankmem_collector.metrics import fleet_metrics
+from rankmem_collector.exposition import text
+from rankmem_collector.exposition.scrape import Scraper
 from rankmem_collector.service import CollectorSettings, running_collector
 from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.members import Directory
@@ -98,7 +100,8 @@ def test_jobs_and_nodes_each_have_two_collectors_and_follow_a_name_that_changes(
     in_dns = hosts[:3]
 
     def tally(collectors, name, label):
-        families = (family for each in collectors for family in fleet_metrics(each.fleet))
+        scrapes = (b"".join(text.families(Scraper(each.fleet).blocks())).decode() for each in collectors)
+        families = (family for scrape in scrapes for family in text_string_to_metric_families(scrape))
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return collections.Counter(sample.labels[label] for sample in samples), {sample.value for sample in samples}
 

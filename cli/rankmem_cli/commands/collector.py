@@ -1,6 +1,9 @@
 """`rankmem collector`: joins the nodes' reports into jobs."""
 
+import asyncio
+import gc
 import logging
+import resource
 
 import click
 
@@ -31,6 +34,12 @@ _LIMIT = click.IntRange(1, 10**12)
 @options.flag(
     "--max-series", type=_LIMIT, metavar="N", default=Limits.series, show_default=True, help="The most series."
 )
+@options.flag(
+    "--worst-ranks",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Export no cards, and of each job only its N tightest ranks, each stage's fullest, and those in alerts.",
+)
 def collector(
     listen: Address,
     http: Address,
@@ -39,6 +48,7 @@ def collector(
     server_trust: ServerTrust,
     max_jobs: int,
     max_series: int,
+    worst_ranks: int | None,
 ) -> None:
     """Join the agents' reports into jobs; serve metrics and alerts."""
     if server_trust.reader_tokens and not (server_trust.agent_tokens or server_trust.checks_certificates):
@@ -49,10 +59,23 @@ def collector(
     from rankmem_collector.service import CollectorSettings, running_collector
 
     async def work() -> None:
-        settings = CollectorSettings(listen, http, server_trust, alerts, history, Limits(max_jobs, max_series))
+        settings = CollectorSettings(
+            listen, http, server_trust, alerts, history, Limits(max_jobs, max_series, worst_ranks)
+        )
         async with running_collector(settings) as running:
             log.info("taking reports on %s; metrics are at %s/metrics", running.target, running.http_url)
+            log.info("jobs are shown at %s/", running.http_url)
             await daemon.supervised()
 
     check_folder(history)
+    _prepare_for_a_large_fleet()
     daemon.serve(work())
+
+
+def _prepare_for_a_large_fleet() -> None:
+    import uvloop
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # a quarter less for each message
+    gc.set_threshold(100_000, 20, 50)  # a full collection walks every rank's history, and stops all else meanwhile
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each agent

@@ -34,7 +34,7 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
     """
 
     def fetch(job_id: str) -> list[Document]:
-        return current_jobs(sources._sources, job_id, node)
+        return current_jobs(sources.all, job_id, node)
 
     where = sources.description + (f", on {node}" if node else "")
     console = Console(highlight=False)

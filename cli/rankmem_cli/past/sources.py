@@ -51,13 +51,13 @@ class Sources:
     def description(self) -> str:
         if self._collector:
             return f"at the collector at {self._collector}"
-        return f"in {self._data_dir}" + (f" or at the agent at {self._socket_path}" if len(self._sources) > 1 else "")
+        return f"in {self._data_dir}" + (f" or at the agent at {self._socket_path}" if len(self.all) > 1 else "")
 
     def entries(self, limit: int | None = None) -> list[Document]:
         """Newest first, each with the `name` that selects it. One source may fail if another has jobs."""
         found: dict[str, Document] = {}
         failures = []
-        for source in self._sources:
+        for source in self.all:
             try:
                 entries, problem = source.entries(limit)
             except (HistoryError, SetupError) as error:
@@ -91,7 +91,7 @@ class Sources:
         return self.entries()
 
     @functools.cached_property
-    def _sources(self) -> list[Source]:
+    def all(self) -> list[Source]:
         if self._collector is None and not local_socket.answers(self._socket_path):
             return [_Folder(self._data_dir)]
         daemon.quieten_grpc()

@@ -32,15 +32,11 @@ class Scraper:
         self._made: dict[object, _Made] = {}
         self._scraped_at = -SCRAPED_SECONDS
 
-    @property
-    def _lull_seconds(self) -> float:
-        return getattr(self._fleet, "lull_seconds", 0.0)
-
     def blocks(self) -> Iterator[Block]:
         """Reports may be taken in between two of these."""
         fleet = self._fleet
         self._scraped_at = fleet.clock()
-        yield from self._figures(self._lull_seconds and self._lull_seconds + 2 * AHEAD_SECONDS)
+        yield from self._figures(fleet.lull_seconds and fleet.lull_seconds + 2 * AHEAD_SECONDS)
         out, jobs = Lines(), list(fleet.jobs())
         for job in jobs:
             add_events(out, job, fleet)
@@ -56,8 +52,8 @@ class Scraper:
     async def work_ahead(self) -> None:
         while True:
             await asyncio.sleep(AHEAD_SECONDS)
-            if self._lull_seconds and self._fleet.clock() - self._scraped_at < SCRAPED_SECONDS:
-                await _in_slices(self._figures(self._lull_seconds))
+            if self._fleet.lull_seconds and self._fleet.clock() - self._scraped_at < SCRAPED_SECONDS:
+                await _in_slices(self._figures(self._fleet.lull_seconds))
 
     def _figures(self, oldest_seconds: float) -> Iterator[Block]:
         fleet = self._fleet

@@ -98,7 +98,7 @@ class History:
             self._prune_at = now + PRUNE_SECONDS
             await self._write(lambda store: store.prune(self._retention), WRITE_SECONDS)
         for trail in list(self._trails.values()):
-            if self._store and now >= trail.retry_at and trail.is_due(now):
+            if self._store and now >= trail.retry_at and trail.is_due(now, self._fleet.lull_seconds):
                 await self._save(trail, closing=False)
         held = set(self._fleet.jobs())
         gone = [trail for job, trail in self._trails.items() if job not in held]

@@ -11,6 +11,7 @@ from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
+LULLS_TO_CHECKPOINT = 20
 
 
 class Trail:
@@ -22,7 +23,7 @@ class Trail:
         self.record_id = min(self._links(process)[0] for process in first)
         self.is_stored = False
         self.retry_at = 0.0
-        self._began = now
+        self._began = self._stored_at = now
         self._checkpoint_at = now + FIRST_CHECKPOINT_SECONDS
         self._stored_events: object = self.events() if not job.ooms.counts["fatal"] and not job.ended_at else None
 
@@ -32,11 +33,15 @@ class Trail:
         last_fired_at = alerts.history[-1].fired_at if alerts.history else None
         return job.ended_at, job.ooms.counts["fatal"], last_fired_at, len(alerts.firing)
 
-    def is_due(self, now: float) -> bool:
-        return self.events() != self._stored_events or (self.job.ended_at is None and now >= self._checkpoint_at)
+    def is_due(self, now: float, lull_seconds: float = 0.0) -> bool:
+        """A large fleet has no time for the early, frequent checkpoints."""
+        checkpoint_at = max(
+            self._checkpoint_at, self._stored_at + min(CHECKPOINT_SECONDS, LULLS_TO_CHECKPOINT * lull_seconds)
+        )
+        return self.events() != self._stored_events or (self.job.ended_at is None and now >= checkpoint_at)
 
     def mark_stored(self, events: object, now: float) -> None:
-        self.is_stored, self._stored_events = True, events
+        self.is_stored, self._stored_events, self._stored_at = True, events, now
         self._checkpoint_at = now + self._checkpoint_seconds(now)
 
     def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
@@ -53,7 +58,9 @@ class Trail:
             ending=_ending(processes) if self.job.ended_at is not None else unended,
             as_of=at,
             job=document,
-            running_until=at + 2 * self._checkpoint_seconds(fleet.clock()) + FIRST_CHECKPOINT_SECONDS,
+            running_until=at
+            + 2 * max(self._checkpoint_seconds(fleet.clock()), LULLS_TO_CHECKPOINT * fleet.lull_seconds)
+            + FIRST_CHECKPOINT_SECONDS,
             timeline=self.timeline.notable(document) if with_timeline else Timeline(),
         )
 

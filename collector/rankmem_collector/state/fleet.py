@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.lull import lull_seconds
 from rankmem_collector.state import decode
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.limits import Budget, Limits
@@ -27,6 +28,7 @@ class Node:
     report: NodeReport
     heard_at: float
     audible_since: float
+    analysed_at: float = 0.0  # heard_at, as of the last report that was not passed over
     sequences: dict[str, int] = field(default_factory=dict)  # the last report of each agent there
     jobs_of: dict[str, Job] = field(default_factory=dict)  # by process id
 
@@ -39,6 +41,8 @@ class Fleet:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.labels: Mapping[str, str] = {}  # configured, for every job
+        self.lull_seconds = 0.0  # for which a node with no news may go unanalysed; see lull.py
+        self.is_overloaded = False
         self._nodes: dict[str, Node] = {}
         self.budget = Budget(Limits(), lambda kind, who, reason: None)
         self.thresholds = thresholds
@@ -72,22 +76,28 @@ class Fleet:
         job = self._nodes[node].jobs_of.get(key) if node in self._nodes else None
         return (job, job.roster.live[key]) if job else None
 
-    def ingest(self, report: NodeReport) -> None:
+    def hear(self, report: NodeReport) -> None:
+        """Notes only that the node is there."""
+        if node := self._nodes.get(report.node):
+            node.heard_at = max(node.heard_at, self.clock() - max(0.0, report.age_seconds))
+
+    def ingest(self, report: NodeReport) -> set[Job]:
+        """Returns the jobs that the report was about."""
         now = self.clock()
         if report.leaving:
             self._agent_left(report)
-            return
+            return set()
         if report.node not in self._nodes and not self.budget.admits_node(report):
-            return
+            return set()
         # A node that is catching up stays silent until it has, so what is long past raises no alarm.
         made_at = now - min(report.age_seconds, OLDEST_SECONDS)
         node = self._nodes.setdefault(report.node, Node(report, made_at, now))
         if report.sequence and report.sequence <= node.sequences.get(report.agent_id, 0):
-            return  # sent again because its acknowledgement was lost
+            return set()  # sent again because its acknowledgement was lost
         if self.is_silent(report.node):
             node.audible_since = now
         node.report, node.sequences[report.agent_id] = report, report.sequence
-        node.heard_at = max(node.heard_at, made_at)
+        node.analysed_at = node.heard_at = max(node.heard_at, made_at)
         cards = {card.uuid: card for card in report.cards.cards}
         jobs: dict[Job, list[Process]] = {}
         for rank in report.ranks:
@@ -102,9 +112,10 @@ class Fleet:
             job.evaluate(report)
         for job, processes in jobs.items():
             self.on_report(job, processes, report.at)
+        return set(jobs)
 
     def sweep(self) -> None:
-        """Deals with what has gone quiet. Called about once a second."""
+        """Deals with what has gone quiet. Called every second, or every few in a large fleet."""
         now, at = self.clock(), self.wall_clock()
         for name, node in list(self._nodes.items()):
             forgotten = now - node.heard_at > FORGET_NODE_SECONDS
@@ -116,7 +127,7 @@ class Fleet:
                 is_superseded = process.number is None and now - node.heard_at > LOST_SECONDS
                 if forgotten and self.is_lost(job):
                     self._give_up(job)
-                elif forgotten or is_superseded or node.heard_at > last_chance:
+                elif forgotten or is_superseded or node.analysed_at > last_chance:
                     node.jobs_of.pop(process_id).end_process(process_id, at)
             if forgotten:
                 del self._nodes[name]
@@ -129,6 +140,7 @@ class Fleet:
             {*ended[: -self.budget.limits.jobs], *(job for job in ended if now - job.heard_at >= KEEP_ENDED_SECONDS)}
         )
         self.budget.recount((node.report for node in self._nodes.values()), self.jobs())
+        self.lull_seconds = lull_seconds(sum(len(node.jobs_of) for node in self._nodes.values()))
 
     def _silence_seconds(self, node: str) -> float:
         return self.clock() - self._nodes[node].heard_at if node in self._nodes else math.inf

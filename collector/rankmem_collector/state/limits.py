@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rankmem_collector.state.job import Job
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 
-# The series that metrics.py makes of each, rounded up.
+# The series that a scrape has of each, rounded up.
 NODE_SERIES, CARD_SERIES, JOB_SERIES, RANK_SERIES, RANK_CARD_SERIES = 25, 10, 20, 6, 14
 
 
@@ -14,6 +14,7 @@ NODE_SERIES, CARD_SERIES, JOB_SERIES, RANK_SERIES, RANK_CARD_SERIES = 25, 10, 20
 class Limits:
     jobs: int = 20_000
     series: int = 2_000_000
+    worst_ranks: int | None = None  # of each job, to export instead of every rank and card
 
 
 class Budget:
