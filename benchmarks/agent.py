@@ -6,10 +6,11 @@ Both look once a second, at the same ranks, over the same seconds. The peer is n
 import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.machine import MIB, cpu_seconds, pss_bytes, simulated_host
+from benchmarks.machine import MIB, cpu_seconds, memory_bytes, simulated_host
 from benchmarks.table import Row, spread
 from support.host import PYTHON, Host, Started
 from support.waiting import wait_for
@@ -32,12 +33,12 @@ def measure(quick: bool) -> Iterator[Row]:
         if not no_peer:
             monitors.append(_start_peer(host))
             time.sleep(SETTLING_SECONDS)
-        cpu_ms, pss_mib = zip(*(_costs(monitors, seconds) for _ in range(rounds)), strict=True)
+        cpu_ms, pss_mib, rss_mib = zip(*(_costs(monitors, seconds) for _ in range(rounds)), strict=True)
         assert job.poll() is None, job.output
     yield _cpu_row(cpu_ms, no_peer)
-    ours_mib = [each[0] for each in pss_mib]
-    beside = no_peer or f"{PEER} {spread((each[1] for each in pss_mib), 'MiB')}"
-    yield Row(PART, "Memory (PSS)", "≤ 70 MiB", spread(ours_mib, "MiB"), beside, max(ours_mib) <= 70)
+    yield _memory_row("Memory (PSS)", pss_mib, no_peer)
+    # PSS shares the libraries with the collector and the ranks, and so flatters both monitors.
+    yield replace(_memory_row("Memory (RSS)", rss_mib, no_peer), target="", met=None)
 
 
 def _start_peer(host: Host) -> Started:
@@ -50,12 +51,19 @@ def _start_peer(host: Host) -> Started:
     return peer
 
 
-def _costs(monitors: list[Started], seconds: float) -> tuple[list[float], list[float]]:
-    """For each monitor, the milliseconds of CPU in a second, and the MiB at the end."""
+def _costs(monitors: list[Started], seconds: float) -> tuple[list[float], ...]:
+    """For each monitor, the milliseconds of CPU in a second, and the MiB of PSS and of RSS at the end."""
     before = [cpu_seconds(monitor.pid) for monitor in monitors]
     time.sleep(seconds)
     used = [cpu_seconds(monitor.pid) - start for monitor, start in zip(monitors, before, strict=True)]
-    return [each / seconds * 1e3 for each in used], [pss_bytes(monitor.pid) / MIB for monitor in monitors]
+    memory = ([memory_bytes(monitor.pid, kind) / MIB for monitor in monitors] for kind in ("pss", "rss"))
+    return [each / seconds * 1e3 for each in used], *memory
+
+
+def _memory_row(what: str, rounds: tuple[list[float], ...], no_peer: str) -> Row:
+    ours = [each[0] for each in rounds]
+    beside = no_peer or f"{PEER} {spread((peer for _, peer in rounds), 'MiB')}"
+    return Row(PART, what, "≤ 70 MiB", spread(ours, "MiB"), beside, max(ours) <= 70)
 
 
 def _cpu_row(rounds: tuple[list[float], ...], no_peer: str) -> Row:

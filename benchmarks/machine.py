@@ -37,5 +37,6 @@ def cpu_seconds(pid: int) -> float:
     return total
 
 
-def pss_bytes(pid: int) -> int:
-    return sum(process.memory_full_info().pss for process in family(pid))
+def memory_bytes(pid: int, kind: str) -> int:
+    """The `pss` or `rss` of a process and its children."""
+    return sum(getattr(process.memory_full_info(), kind) for process in family(pid))
