@@ -5,13 +5,13 @@ import contextlib
 import fcntl
 import os
 import struct
-from pathlib import Path
+
+from rankmem_agent import procfs
 
 _POLL_SECONDS = 0.25
 _REAPING_SECONDS, _REAPING_LOOKS = 0.05, 10
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
 _PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, and the wait status
-_STATE, _THREADS, _STARTED, _WAIT_STATUS = 0, 17, 19, 49  # in /proc/PID/stat, after the command
 
 
 class Lifetime:
@@ -41,7 +41,7 @@ async def exit_of(pid: int) -> int | None:
         await ended.wait()
         loop.remove_reader(pidfd)
         for _ in range(_REAPING_LOOKS):  # another user's status is told only once the parent has collected it
-            stat = _stat(pid)
+            stat = procfs.stat(pid)
             if (status := _status_of_zombie(pid, stat)) is not None:
                 return status
             if not stat:
@@ -56,8 +56,8 @@ async def exit_of(pid: int) -> int | None:
 async def _poll_for_exit(pid: int) -> int | None:
     lifetime = Lifetime(pid)
     while lifetime.goes_on():
-        stat = _stat(pid)
-        if stat and stat[_STATE] == b"Z" and stat[_THREADS] == b"1":
+        stat = procfs.stat(pid)
+        if stat and stat[procfs.STATE] == b"Z" and stat[procfs.THREADS] == b"1":
             return _status_of_zombie(pid, stat)
         await asyncio.sleep(_POLL_SECONDS)
     return None
@@ -72,24 +72,17 @@ def _exists(pid: int) -> bool:
 
 
 def _started(pid: int) -> bytes | None:
-    stat = _stat(pid)
-    return stat[_STARTED] if stat else None
-
-
-def _stat(pid: int) -> list[bytes]:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
+    stat = procfs.stat(pid)
+    return stat[procfs.STARTED] if stat else None
 
 
 def _status_of_zombie(pid: int, stat: list[bytes]) -> int | None:
-    if len(stat) <= _WAIT_STATUS or stat[_STATE] != b"Z":
+    if len(stat) <= procfs.WAIT_STATUS or stat[procfs.STATE] != b"Z":
         return None
     # A process that we may not inspect reads 0 whatever happened. The same permission guards this link.
-    if stat[_WAIT_STATUS] == b"0" and not os.path.exists(f"/proc/{pid}/ns/pid"):
+    if stat[procfs.WAIT_STATUS] == b"0" and not os.path.exists(f"/proc/{pid}/ns/pid"):
         return None
-    return os.waitstatus_to_exitcode(int(stat[_WAIT_STATUS]))
+    return os.waitstatus_to_exitcode(int(stat[procfs.WAIT_STATUS]))
 
 
 def _status_after_reaping(pidfd: int) -> int | None:
