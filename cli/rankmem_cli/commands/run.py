@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import secrets
@@ -72,7 +73,7 @@ def run(
     history = history and dataclasses.replace(history, warn=history_problems.append)
     with contextlib.ExitStack() as monitoring:
         watched, in_address = None, ""
-        with _never_in_the_way("cannot monitor this job, so it runs unwatched"):
+        with _never_in_the_way("cannot monitor this job, so it runs unwatched"), _collecting_no_garbage():
             if record or not local_socket.answers(socket_path):
                 from rankmem_cli.running.monitor import ReportsTo, private_monitor
                 from rankmem_collector.service import CollectorSettings
@@ -113,6 +114,17 @@ def _never_in_the_way(consequence: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:  # rich exits when its reader has gone
         _say(f"{consequence}: {str(error) or type(error).__name__}")
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """The job waits while libraries load, and what they make is never garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _say(text: str) -> None:
