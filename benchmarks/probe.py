@@ -49,7 +49,7 @@ def _start(host: Host, monitor: str, path: Path) -> Started:
 
 
 def measure(quick: bool) -> Iterator[Row]:
-    rounds, steps = (1, 20) if quick else (5, 1200)
+    rounds, steps = (1, 20) if quick else (7, 800)
     no_peers = "no peers in a quick run" if quick else peers.obstacle()
     with simulated_host() as host:
         collector = host.collector()

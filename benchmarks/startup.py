@@ -22,7 +22,7 @@ Timing = tuple[float, float]  # seconds until the job's first line, and until th
 
 
 def measure(quick: bool) -> Iterator[Row]:
-    rounds, starts, runs = (1, 1, 1) if quick else (ROUNDS, 100, 2)
+    rounds, starts, runs = (1, 1, 1) if quick else (ROUNDS, 60, 2)
     with simulated_host() as host:
         bare, installed = _python(host.folder / "without"), _python(host.folder / "with-it", with_probe=True)
 
