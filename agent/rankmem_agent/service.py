@@ -15,6 +15,7 @@ from rankmem_agent.cards import CardSource
 from rankmem_agent.cgroups import Cgroups
 from rankmem_agent.control import control_service
 from rankmem_agent.host import HostSource
+from rankmem_agent.last_words import Keeper, LastWords, listening, path_beside
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.observer import observe
 from rankmem_agent.rank_service import RankService
@@ -40,6 +41,7 @@ class AgentSettings:
     node: str
     socket_path: Path
     interval_seconds: float = 1.0
+    keeper: Keeper | None = None
 
 
 class Agent:
@@ -112,6 +114,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(cards.close)
         stack.callback(ranks.close)
+        last_words = LastWords(stack.enter_context(listening(settings.socket_path, settings.keeper)), ranks.quotas)
         handlers = ranks.handlers(), query_relay(uplink), control_service(cards)
         server = await stack.enter_async_context(
             channels.serving(
@@ -123,13 +126,15 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         server.add_insecure_port(channels.unix_target(settings.socket_path))
         settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
         await server.start()
-        yield observe(ranks, cards, HostSource(settings.node, Cgroups()), settings.interval_seconds)
+        host = HostSource(settings.node, Cgroups())
+        yield last_words.added_to(observe(ranks, cards, host, settings.interval_seconds))
 
 
 def claim_socket(path: Path) -> None:
     """grpcio would take over a live agent's socket, and says little when it cannot bind."""
-    if len(os.fsencode(path.absolute())) > SOCKET_PATH_LIMIT:
-        raise SetupError(f"cannot listen on {path}: a socket's path has at most {SOCKET_PATH_LIMIT} bytes")
+    for each in (path, path_beside(path)):
+        if len(os.fsencode(each.absolute())) > SOCKET_PATH_LIMIT:
+            raise SetupError(f"cannot listen on {each}: a socket's path has at most {SOCKET_PATH_LIMIT} bytes")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with socket.socket(socket.AF_UNIX) as trial:

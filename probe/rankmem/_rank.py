@@ -101,8 +101,12 @@ class Rank:
             self._report_escape(_process.ending_exceptions())
             self._examine_escape()
         finally:
-            self._reporter.deliver(_wire.goodbye(self._exit.status()))
+            goodbye = _wire.goodbye(self._exit.status())
+            self._reporter.deliver(goodbye)
             self._reporter.stop()
+            if self._last_oom is not None:
+                with contextlib.suppress(Exception):
+                    self._reporter.leave_last_words(_wire.oom(self._last_oom), goodbye)
 
     def abandon(self) -> None:
         if self._reporter is not None:

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from typing import Protocol
 
-from rankmem import _risk, _wire
+from rankmem import _last_words, _risk, _wire
 from rankmem._transport import Stream
 
 DEFAULT_SOCKET = "/run/rankmem/agent.sock"
@@ -37,6 +37,10 @@ class Subject(Protocol):
     def sample(self) -> bytes: ...
 
     def reconnected(self) -> None: ...
+
+
+def _socket_path() -> str:
+    return os.environ.get("RANKMEM_SOCKET") or DEFAULT_SOCKET
 
 
 class _Parcel:
@@ -82,6 +86,12 @@ class Reporter:
         self._stopping = True
         self._ring()
         self._thread.join(ACK_WAIT_SECONDS)
+
+    def leave_last_words(self, oom: bytes, goodbye: bytes) -> None:
+        """After `stop`. A frozen agent drops what it had not read of the stream when the process went."""
+        is_unheard = any(parcel.message.startswith(oom) for parcel in (*self._posted, *self._parcels))
+        if is_unheard and (identity := self._subject.identity()) is not None:
+            _last_words.leave(_socket_path(), [identity, oom, self._subject.sample(), goodbye])
 
     def abandon(self) -> None:
         """In a forked child, which has our sockets and not our thread."""
@@ -133,7 +143,7 @@ class Reporter:
     def _connect(self) -> None:
         self._retry_at = time.monotonic() + RETRY_SECONDS
         if self._subject.identity() is not None:
-            self._stream = Stream(os.environ.get("RANKMEM_SOCKET") or DEFAULT_SOCKET, METHOD)
+            self._stream = Stream(_socket_path(), METHOD)
             self._send_state(self._stream)
             self._subject.reconnected()
 

@@ -63,9 +63,8 @@ def agent(
             else:
                 way = collector, trust
             running = await stack.enter_async_context(linked_agent(node, *way, data_dir=data_dir))
-            observations = await stack.enter_async_context(
-                live_sources(AgentSettings(node, socket_path), running.uplink)
-            )
+            sources = AgentSettings(node, socket_path, keeper=daemon.socket_store("last-words"))
+            observations = await stack.enter_async_context(live_sources(sources, running.uplink))
             log.info("node %s is listening for ranks on %s", node, socket_path)
             if collector is None:
                 log.info("running a collector inside; metrics are at %s/metrics", own.http_url)
