@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
@@ -28,7 +29,8 @@ from rankmem_proto.credentials import Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
 SWEEP_SECONDS = 1.0
-LATE_SECONDS, LATE_TURNS = 0.25, 3  # a timer that is this late so many times running is behind a queue of reports
+# It is past its capacity when its timer is late, or it uses a whole core, for several seconds running.
+LATE_SECONDS, BUSY_SHARE, BUSY_TURNS = 0.25, 0.95, 3
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,14 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
 
 
 async def _sweep(fleet: Fleet) -> None:
-    late_turns, swept_at = 0, 0.0
+    busy_turns, swept_at = 0, 0.0
     while True:
-        due = fleet.clock() + SWEEP_SECONDS
+        began, used = fleet.clock(), time.process_time()
         await asyncio.sleep(SWEEP_SECONDS)
-        late_turns = late_turns + 1 if fleet.clock() - due > LATE_SECONDS else 0
-        fleet.is_overloaded = late_turns >= LATE_TURNS
+        seconds = fleet.clock() - began
+        is_busy = seconds > SWEEP_SECONDS + LATE_SECONDS or time.process_time() - used > BUSY_SHARE * seconds
+        busy_turns = min(busy_turns + 1, BUSY_TURNS + 1) if is_busy else max(0, busy_turns - 1)
+        fleet.is_overloaded = busy_turns >= BUSY_TURNS
         if fleet.clock() - swept_at >= fleet.lull_seconds / 3:
             swept_at = fleet.clock()
             fleet.sweep()

@@ -2,11 +2,11 @@
 
 import asyncio
 import ssl
-import zlib
 from itertools import chain
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
+from isal import isal_zlib
 from prometheus_client import generate_latest
 
 from rankmem_collector.exposition.scrape import Scraper
@@ -21,7 +21,9 @@ def _body(blocks: list[Block], own: bytes, compress: bool) -> bytes:
     pieces = chain(families(blocks), [own])
     if not compress:
         return b"".join(pieces)
-    packer = zlib.compressobj(1, wbits=zlib.MAX_WBITS | 16)  # gzip, at the level that costs least
+    packer = isal_zlib.compressobj(
+        1, wbits=isal_zlib.MAX_WBITS | 16
+    )  # gzip; zlib would take half of a large scrape's time
     return b"".join([*map(packer.compress, pieces), packer.flush()])
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import secrets
 import shutil
 import socket
 
@@ -11,5 +13,8 @@ def require(*programs):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the kernel hands out, so that nothing else is given it before it is used."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port

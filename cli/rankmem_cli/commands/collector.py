@@ -75,7 +75,7 @@ def collector(
 def _prepare_for_a_large_fleet() -> None:
     import uvloop
 
-    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # a quarter less for each message
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # each message takes several turns of the loop
     gc.set_threshold(100_000, 20, 50)  # a full collection walks every rank's history, and stops all else meanwhile
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each agent

@@ -15,7 +15,9 @@ from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 
 SLICE_SECONDS = 0.005  # of work, before reports get a turn
-AHEAD_SECONDS = 2.0  # between two rounds of making lines ahead
+IDLE_SECONDS = 0.5  # between two rounds of making lines ahead
+BLOCKS_AT_ONCE = 8
+STALE_LULLS = 1.5  # lines that were made longer ago are not served
 SCRAPED_SECONDS = 300.0  # with no scrape for this long, none are made ahead
 
 
@@ -36,7 +38,10 @@ class Scraper:
         """Reports may be taken in between two of these."""
         fleet = self._fleet
         self._scraped_at = fleet.clock()
-        yield from self._figures(fleet.lull_seconds and fleet.lull_seconds + 2 * AHEAD_SECONDS)
+        for key, make in self._makers().items():
+            made = self._made.get(key)
+            is_fresh = made is not None and fleet.clock() - made.at < STALE_LULLS * fleet.lull_seconds
+            yield made.block if made and is_fresh else self._make(key, make)
         out, jobs = Lines(), list(fleet.jobs())
         for job in jobs:
             add_events(out, job, fleet)
@@ -50,12 +55,23 @@ class Scraper:
         return await _in_slices(self.blocks())
 
     async def work_ahead(self) -> None:
+        """Goes round once in each lull, at an even pace."""
+        fleet = self._fleet
         while True:
-            await asyncio.sleep(AHEAD_SECONDS)
-            if self._fleet.lull_seconds and self._fleet.clock() - self._scraped_at < SCRAPED_SECONDS:
-                await _in_slices(self._figures(self._fleet.lull_seconds))
+            await asyncio.sleep(IDLE_SECONDS)
+            if fleet.lull_seconds and fleet.clock() - self._scraped_at < SCRAPED_SECONDS:
+                makers, began, seconds = self._makers(), fleet.clock(), fleet.lull_seconds - IDLE_SECONDS
+                for place, (key, make) in enumerate(makers.items()):
+                    self._make(key, make)
+                    if place % BLOCKS_AT_ONCE == 0:
+                        await asyncio.sleep(began + seconds * place / len(makers) - fleet.clock())
 
-    def _figures(self, oldest_seconds: float) -> Iterator[Block]:
+    def _make(self, key: object, make: Callable[[Lines], None]) -> Block:
+        make(out := Lines())
+        self._made[key] = _Made(out.block(), self._fleet.clock())
+        return self._made[key].block
+
+    def _makers(self) -> dict[object, Callable[[Lines], None]]:
         fleet = self._fleet
         makers: dict[object, Callable[[Lines], None]] = {
             name: partial(self._add_node, node) for name, node in fleet.nodes.items() if not fleet.is_silent(name)
@@ -68,12 +84,7 @@ class Scraper:
                         if not fleet.is_silent(name):
                             makers[job, name] = partial(self._add_ranks, job, processes)
         self._made = {key: made for key, made in self._made.items() if key in makers}
-        for key, make in makers.items():
-            made = self._made.get(key)
-            if made is None or fleet.clock() - made.at >= oldest_seconds:
-                make(out := Lines())
-                made = self._made[key] = _Made(out.block(), fleet.clock())
-            yield made.block
+        return makers
 
     def _add_node(self, node: Node, out: Lines) -> None:
         add_node(out, node.report)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from rankmem_collector.exposition.catalogue import HELP
 
-Block = dict[str, str]  # the lines of some series, by their metric
+Block = dict[str, bytes]  # the lines of some series, by their metric
 
 
 def labels(**values: object) -> str:
@@ -29,17 +29,17 @@ class Lines:
 
     def block(self) -> Block:
         return {
-            name: "".join([f"rankmem_{name}{{{spelled[:-1]}}} {value}\n" for spelled, value in series.items()])
+            name: "".join([f"rankmem_{name}{{{spelled[:-1]}}} {value}\n" for spelled, value in series.items()]).encode()
             for name, series in self._series.items()
         }
 
 
 def families(blocks: Iterable[Block]) -> Iterator[bytes]:
     """The format wants all of a metric's lines together."""
-    gathered: dict[str, list[str]] = defaultdict(list)
+    gathered: dict[str, list[bytes]] = defaultdict(list)
     for block in blocks:
         for name, lines in block.items():
             gathered[name].append(lines)
     for name, pieces in gathered.items():
         kind = "counter" if name.endswith("_total") else "gauge"
-        yield "".join([f"# HELP rankmem_{name} {HELP[name]}\n# TYPE rankmem_{name} {kind}\n", *pieces]).encode()
+        yield b"".join([f"# HELP rankmem_{name} {HELP[name]}\n# TYPE rankmem_{name} {kind}\n".encode(), *pieces])
