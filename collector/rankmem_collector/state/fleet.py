@@ -179,7 +179,6 @@ class Fleet:
         job, before = self._job_for(rank, report.at, made_at), node.jobs_of.get(process_id)
         if before is not job:
             job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
-            job.roster.changed()
             job.run_ids.add(rank.identity.run_id)
             job.ended_at = None
             node.jobs_of[process_id] = job
@@ -187,8 +186,8 @@ class Fleet:
         process.heard_at = made_at
         # However late an OOM comes it pages, unless a replica has seen to that: then the two alerts end together.
         job.heard_at = self.clock() if rank.ooms and not rank.announced else made_at
-        if process.update(report, rank, cards):
-            job.roster.changed()
+        if process.update(report, rank, cards) or before is not job:
+            job.roster.changed(process)
         for event in rank.ooms:
             job.take_oom(event, rank, process, report.at)
             job.expire_oom(self.clock(), self.wall_clock())

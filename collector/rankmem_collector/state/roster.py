@@ -12,17 +12,39 @@ class Roster:
     def __init__(self) -> None:
         self.live: dict[str, Process] = {}
         self.world_size: int | None = None
-        self.first_live: Process | None = None
+        self._taken: dict[int, Process] = {}
+        self._first_live: Process | None = None
         self._ended: dict[int, Process] = {}  # for each rank, the latest of its processes to end,
         self._tightest_ended: dict[int, Process] = {}  # and the one that came nearest to running out
         self._stale = False
+        # Each live process has a probe and a rank of its own. Then one can come or go with no look at the thousands.
+        self._is_plain = True
 
-    def changed(self) -> None:
-        self._stale = True
+    @property
+    def first_live(self) -> Process | None:
+        self.settle()
+        if self._first_live is None and self._taken:
+            self._first_live = self._taken[min(self._taken)]
+        return self._first_live
+
+    def changed(self, process: Process) -> None:
+        """It is new, or something that it is numbered by has changed."""
+        rank = process.claimed_rank
+        is_plain = self._is_plain and not process.track.unprobed and process.number in (None, rank)
+        if self._stale or not is_plain or rank is None or self._taken.setdefault(rank, process) is not process:
+            self._stale = True
+            return
+        _assign(process, rank, has_peers=True)
+        sizes = (process.identity.world_size, (self.world_size or 0) if len(self._taken) > 1 else 0)
+        self.world_size, self._first_live = max(sizes) or self.world_size, None
 
     def remove(self, process_id: str) -> Process:
-        self._stale = True
-        return self.live.pop(process_id)
+        process, self._first_live = self.live.pop(process_id), None
+        if self._stale or not self._is_plain or process.number is None:
+            self._stale = True
+        else:
+            del self._taken[process.number]
+        return process
 
     def end(self, process_id: str) -> None:
         self.settle()
@@ -66,7 +88,11 @@ class Roster:
             number = next(number for number in numbers if number >= first_spare and number not in taken)
             taken[number] = process
             _assign(process, number, has_peers=process.track.unprobed)
-        self.first_live = taken[min(taken)] if taken else None
+        self._taken, self._first_live = taken, None
+        known = (*self._ended.values(), *self._tightest_ended.values(), *self.live.values())
+        self._is_plain = (
+            not unplaced and len(taken) == len(self.live) and not any(each.track.unprobed for each in known)
+        )
 
     def _contenders(self) -> list[Process]:
         """The live processes, less those whose rank is better known through another."""
