@@ -214,10 +214,17 @@ def sees_the_job(machine):
     machine.shows("rankmem_rank_host_bytes", job_id="anns-job")  # another user's /proc
 
 
+def dies_of_an_oom(machine, job_id):
+    train = f"{PYTHON} -B /opt/checkout/tests/programs/paper_torch/train.py"
+    script = f"echo die | PYTHONPATH=/opt/checkout/probe RANKMEM_JOB_ID={job_id} {train}"
+    assert "torch.OutOfMemoryError" in machine.run("sh", "-c", script, user="ann").stderr
+
+
 def comes_back_from_a_kill_and_a_freeze(machine):
-    def comes_back_from(signal):
+    def comes_back_from(signal, meanwhile=lambda: None):
         before = {service: machine.show(service, "MainPID") for service in SERVICES}
         machine.systemctl("kill", "--kill-whom=main", f"--signal={signal}", *SERVICES)
+        meanwhile()
 
         def is_back(service):
             return (
@@ -232,7 +239,12 @@ def comes_back_from_a_kill_and_a_freeze(machine):
     socket_folder = os.open(machine.root / "run/rankmem", os.O_PATH)  # held as a container's mount holds it
     machine.shows("process_resident_memory_bytes")
 
-    comes_back_from("KILL")
+    machine.systemctl("kill", "--kill-whom=main", "--signal=STOP", "rankmem-agent")
+    dies_of_an_oom(machine, "before-the-kill")
+    comes_back_from("KILL", meanwhile=lambda: dies_of_an_oom(machine, "after-the-kill"))
+    for job_id in ("before-the-kill", "after-the-kill"):
+        machine.shows("rankmem_alert", alert="OutOfMemory", job_id=job_id)
+        machine.shows("rankmem_job_info", job_id=job_id, user="ann")
 
     assert all(machine.show(service, "WatchdogUSec") == "1min" for service in SERVICES)
     impatient = machine.write(
@@ -240,7 +252,9 @@ def comes_back_from_a_kill_and_a_freeze(machine):
     )
     machine.systemctl("daemon-reload")
     machine.systemctl("restart", *SERVICES)
-    comes_back_from("STOP")
+    assert machine.show("rankmem-agent", "NFileDescriptorStore") == "1"
+    comes_back_from("STOP", meanwhile=lambda: dies_of_an_oom(machine, "in-the-freeze"))
+    machine.shows("rankmem_alert", alert="OutOfMemory", job_id="in-the-freeze")
     impatient.unlink()
 
     assert os.access("agent.sock", os.F_OK, dir_fd=socket_folder)

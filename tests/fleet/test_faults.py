@@ -71,7 +71,10 @@ class Cluster:
 
     @contextlib.contextmanager
     def agent_fault(self, index, fault):
-        """One that is to be killed is cut off first, so that it dies with an OOM that only it knows of."""
+        """One that is to be killed is cut off first, so that it dies with an OOM that only it knows of.
+
+        A rank that dies after its agent needs systemd to hold its last words, and is in tests/deploy/test_systemd.py.
+        """
         agent = self.agents[index]
         with frozen(agent) if fault == "freeze" else cut(self.wires, agent.pid):
             yield
@@ -112,9 +115,8 @@ def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(
         return collections.Counter((each["job_id"], each["alertname"], each["severity"]) for each in labels)
 
     def start_leak(number):
-        node, fault = ROUNDS[number]
-        # A frozen agent cannot hear a rank's last words, so there it is the peer that runs on the faulty node.
-        ranks = cluster.start_job(f"leak-{number}", [node + 1, node] if fault == "freeze" else [node, node + 1], "leak")
+        node = ROUNDS[number][0]
+        ranks = cluster.start_job(f"leak-{number}", [node, node + 1], "leak")
         return SimpleNamespace(id=f"leak-{number}", leaker=ranks[0], peer=ranks[1])
 
     with contextlib.ExitStack() as stack:
