@@ -1,5 +1,6 @@
 """What rankmem adds to the start of a Python, beside one that does not have it."""
 
+import random
 import shutil
 import statistics
 import sysconfig
@@ -22,7 +23,7 @@ Timing = tuple[float, float]  # seconds until the job's first line, and until th
 
 
 def measure(quick: bool) -> Iterator[Row]:
-    rounds, starts, runs = (1, 1, 1) if quick else (ROUNDS, 60, 2)
+    rounds, starts, runs = (1, 1, 1) if quick else (ROUNDS, 100, 2)
     with simulated_host() as host:
         bare, installed = _python(host.folder / "without"), _python(host.folder / "with-it", with_probe=True)
 
@@ -33,7 +34,7 @@ def measure(quick: bool) -> Iterator[Row]:
             ]
 
         yield _row("Installed, not attached", 0.5, beside_bare(starts, installed))
-        yield _row("Attached", 10, beside_bare(starts // 5 or 1, installed, RANKMEM_ATTACH="1"))
+        yield _row("Attached", 10, beside_bare(starts // 2 or 1, installed, RANKMEM_ATTACH="1"))
         alone = beside_bare(runs, RANKMEM, "run", "--", bare)
         yield _row("`rankmem run`, with its own agent and collector (simulated)", 500, alone)
         yield _row("The same, to its end, with a job that does nothing", None, alone, moment=1)
@@ -60,9 +61,11 @@ def _time(host: Host, command: tuple[object, ...], env: dict[str, str]) -> Timin
 
 
 def _in_turns(repeats: int, *variants: Callable[[], Timing]) -> tuple[Timing, ...]:
-    """Each variant's medians."""
-    turns = [[variant() for variant in variants] for _ in range(repeats)]
-    return tuple(tuple(map(statistics.median, zip(*own, strict=True))) for own in zip(*turns, strict=True))
+    """Each variant's medians. In strict turns each would keep landing on its own core, and cores differ in speed."""
+    timings: dict[Callable[[], Timing], list[Timing]] = {variant: [] for variant in variants}
+    for variant in random.sample(variants * repeats, k=len(variants) * repeats):
+        timings[variant].append(variant())
+    return tuple(tuple(map(statistics.median, zip(*own, strict=True))) for own in timings.values())
 
 
 def _row(what: str, limit_ms: float | None, rounds: list[tuple[Timing, Timing]], moment: int = 0) -> Row:
