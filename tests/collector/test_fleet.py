@@ -7,8 +7,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.exposition.text import families
 from rankmem_collector.query import find_jobs
 from rankmem_collector.state.fleet import Fleet
 from rankmem_proto.v1 import collector_pb2, machine_pb2
@@ -17,6 +15,7 @@ from rankmem_proto.v1.machine_pb2 import Card, Cards
 from rankmem_proto.v1.query_pb2 import JobsRequest
 from rankmem_proto.v1.rank_pb2 import Allocator, Identity, Oom
 from support.programs import require
+from support.scrape import scrape_text
 
 GIB = 1 << 30
 FATAL = OomEvent(oom=Oom(id="oom", at=5), outcome=collector_pb2.OUTCOME_FATAL)
@@ -44,8 +43,8 @@ class Cluster:
                 self.hear(*ranks, node=node)
             self.fleet.sweep()
 
-    def scrape(self, worst_ranks=None):
-        return b"".join(families(Scraper(self.fleet, worst_ranks).blocks())).decode()
+    def scrape(self):
+        return scrape_text(self.fleet)
 
     def series(self, name="", **labels):
         samples = (each for family in text_string_to_metric_families(self.scrape()) for each in family.samples)

@@ -4,15 +4,13 @@ from itertools import pairwise
 
 import pytest
 from benchmarks.fleet_load import MIB, make_nodes
-from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.exposition.text import families
 from rankmem_collector.health import Health
 from rankmem_collector.intake import Intake
 from rankmem_collector.lull import LONGEST_LULL_SECONDS, lull_seconds
 from rankmem_collector.state.fleet import Fleet
+from support.scrape import scraped_samples
 
 
 class Large:
@@ -39,8 +37,7 @@ class Large:
         return self.health.registry.get_sample_value(f"rankmem_collector_{name}_total")
 
     def samples(self, worst_ranks=None):
-        text = b"".join(families(Scraper(self.fleet, worst_ranks).blocks())).decode()
-        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        return scraped_samples(self.fleet, worst_ranks)
 
     @property
     def job(self):

@@ -11,13 +11,10 @@ import socket
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_agent import sharding, uplink
 from rankmem_agent.service import linked_agent
 from rankmem_cli.client import Client
-from rankmem_collector.exposition import text
-from rankmem_collector.exposition.scrape import Scraper
 from rankmem_collector.service import CollectorSettings, running_collector
 from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.members import Directory
@@ -29,6 +26,7 @@ from rankmem_proto.v1.rank_pb2 import Allocator, Identity, Oom, Risk
 from support.host import RANKMEM
 from support.programs import free_port
 from support.rank import Rank
+from support.scrape import scraped_samples
 from support.waiting import wait_for
 
 JOBS = [f"job-{number}" for number in range(24)]
@@ -100,9 +98,7 @@ def test_jobs_and_nodes_each_have_two_collectors_and_follow_a_name_that_changes(
     in_dns = hosts[:3]
 
     def tally(collectors, name, label):
-        scrapes = (b"".join(text.families(Scraper(each.fleet).blocks())).decode() for each in collectors)
-        families = (family for scrape in scrapes for family in text_string_to_metric_families(scrape))
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        samples = [sample for each in collectors for sample in scraped_samples(each.fleet) if sample.name == name]
         return collections.Counter(sample.labels[label] for sample in samples), {sample.value for sample in samples}
 
     async def watch():

@@ -15,10 +15,10 @@ from rankmem_collector.history.keeper import History
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.history.timeline import KEPT_RANKS
-from rankmem_collector.metrics import fleet_metrics
 from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.rank_pb2 import Allocator, Coordinate, Identity, Oom
+from support.scrape import scraped_samples
 
 EPOCH = 1_800_000_000.0
 
@@ -116,7 +116,7 @@ def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
         bench.seconds += seconds
         bench.fleet.sweep()
         bench.tick()
-        shown = {family.name: family.samples[0].value for family in fleet_metrics(bench.fleet)}
+        shown = {sample.name: sample.value for sample in scraped_samples(bench.fleet)}
         (listed,), _ = asyncio.run(bench.history.entries(None, None))
         return (
             listed["outcome"],

@@ -53,7 +53,7 @@ def no_forward_pass(net):
 def forward_pass_at_first_only(net):
     """As when a CUDA graph is captured after some steps of warm-up."""
     optimizer, passes = SGD(net.parameters()), iter((1, 1, 1, 0, 0))
-    return lambda: training(net, optimizer, passes=next(passes))()
+    return lambda: training(net, optimizer, passes=next(passes))()  # noqa: PLW0108  (the next number at each call)
 
 
 class Subclass(SGD):
