@@ -42,6 +42,10 @@ def test_a_rank_is_compared_within_its_stage():
     assert conditions(pipeline([30, 30, 20, 29], stages=2))["RankImbalance"].rank == 3
 
 
+def test_one_long_batch_that_fits_pages_no_one():
+    assert {each.severity for each in conditions(job([38.5, 20])).values()} == {"info"}
+
+
 def test_ranks_that_are_fuller_together_are_named_by_their_axis():
     summary = conditions(pipeline([30, 20] * 4, stages=1))["RankImbalance"].summary
     assert "All 4 with tp index 0 are fuller" in summary

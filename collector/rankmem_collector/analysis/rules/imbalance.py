@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankmem_collector.analysis.alerts import Condition, Severity
+from rankmem_collector.analysis.alerts import Condition
 from rankmem_collector.analysis.rules.context import JobContext, about
 from rankmem_collector.analysis.skew import stands_out
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
@@ -59,7 +59,7 @@ def imbalances(job: JobContext) -> Iterator[Condition]:
     within, stages = spreads(job.ranks, job.blamed("RankImbalance"), job.blamed("StageImbalance"))
     uneven = [each for each in within if _real(job, "RankImbalance", each)]
     if uneven:
-        yield _rank_imbalance(job, max(uneven, key=lambda spread: spread.gap_bytes))
+        yield _rank_imbalance(max(uneven, key=lambda spread: spread.gap_bytes))
     if stages and _real(job, "StageImbalance", stages):
         yield _stage_imbalance(job, stages)
 
@@ -95,15 +95,11 @@ def _real(job: JobContext, name: str, spread: Spread) -> bool:
     return stands_out(fullest.need_bytes, fullest.card.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
 
 
-def _severity(job: JobContext, name: str, fullest: Member) -> Severity:
-    return "warning" if job.is_tight(name, fullest.card) and not fullest.rank.ended else "info"
-
-
 def _room(card: CardTrack) -> str:
     return "" if card.headroom_bytes is None else f", with {size(card.headroom_bytes)} left"
 
 
-def _rank_imbalance(job: JobContext, spread: Spread) -> Condition:
+def _rank_imbalance(spread: Spread) -> Condition:
     fullest, peers = spread.fullest, len(spread.members) - 1
     summary = (
         f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.unprobed else 'needs'} "
@@ -113,7 +109,8 @@ def _rank_imbalance(job: JobContext, spread: Spread) -> Condition:
     )
     if fullest.rank.unprobed:
         summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
-    return about("RankImbalance", _severity(job, "RankImbalance", fullest), fullest.rank, fullest.card, summary)
+    # One long batch can leave a rank tight and ahead of its peers. If it is on its way out, OomRisk says so.
+    return about("RankImbalance", "info", fullest.rank, fullest.card, summary)
 
 
 def _pattern(spread: Spread) -> str:
@@ -136,7 +133,8 @@ def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
         f"{count(stages - 1, 'other stage')}; even stages would need {size(fullest.need_bytes - idle_bytes / stages)} "
         f"each. {_remedy(fullest.rank)}"
     )
-    return about("StageImbalance", _severity(job, "StageImbalance", fullest), fullest.rank, fullest.card, summary)
+    is_tight = job.is_tight("StageImbalance", fullest.card) and not fullest.rank.ended
+    return about("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.card, summary)
 
 
 def _remedy(fullest: RankTrack) -> str:
