@@ -224,7 +224,7 @@ def test_a_scrape_stays_within_the_limit_on_series(limit):
     cluster.fleet.budget = Budget(Limits(series=limit), lambda kind, who, reason: refused.add(kind))
     nodes = {f"n{node}": [rank(at, at, job_id=f"job-{node}") for at in range(8)] for node in range(40)}
     cluster.wait(3, **nodes)
-    assert limit / 4 < sum(len(family.samples) for family in cluster.collect()) <= limit
+    assert limit / 4 < len(cluster.series()) <= limit
     assert refused == {"too_many_series"}
     cluster.hear(rank(0, 1, job_id="dying", ooms=[FATAL]), node="new")
     assert cluster.series("rankmem_alert", job_id="dying", alert="OutOfMemory")

@@ -26,7 +26,8 @@ class Tmux:
 
     def __call__(self, *arguments):
         command = ("tmux", "-u", "-f", os.devnull, "-S", self._host.folder / "tmux.sock", *arguments)
-        result = self._host.finish(*command, env={"LC_ALL": "C.UTF-8", "NO_COLOR": ""}, cwd=self._host.folder)
+        env = {"LC_ALL": "C.UTF-8", "NO_COLOR": "", "COLUMNS": "80", "LINES": "24"}
+        result = self._host.finish(*command, env=env, cwd=self._host.folder)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

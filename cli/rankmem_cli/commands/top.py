@@ -1,6 +1,7 @@
 """`rankmem top`: live jobs by risk, and each job's ranks."""
 
 import json
+import os
 import sys
 
 import click
@@ -49,7 +50,9 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
     if wants_json:
         click.echo(json.dumps({"jobs": [browser.view] if job else _rows(first)}, indent=2))
     elif is_live:
-        _watch(console, browser, Feed(fetch, first), where)
+        for stale in ("COLUMNS", "LINES"):  # where these are exported, rich would ignore the window's real size
+            os.environ.pop(stale, None)
+        _watch(Console(highlight=False), browser, Feed(fetch, first), where)
     else:
         for line in printout(browser, where, console.width if console.is_terminal else PIPED_WIDTH):
             console.print(encodable(line, console.encoding), soft_wrap=True)
