@@ -1,8 +1,9 @@
 """What is done with each report of one agent's stream, and what the agent is told."""
 
+import functools
 import logging
-from collections.abc import Iterator
 
+from rankmem_collector.analysis.alerts import Condition
 from rankmem_collector.health import Health
 from rankmem_collector.lull import Lull, has_events
 from rankmem_collector.state.fleet import Fleet
@@ -55,28 +56,34 @@ class Intake:
         return self._answer(report) if is_due or self._warnings() != self._told else None
 
     def _warnings(self) -> list[object]:
-        return [alert.condition.gist for job in self._jobs if (alert := job.alerts.firing.get("OomRisk"))]
+        return [condition.gist for job in self._jobs if (condition := _warning(job))]
 
     def _answer(self, report: NodeReport) -> CollectorMessage:
         self._answered_at, self._told, self._unanswered = self._fleet.clock(), self._warnings(), 0
-        return CollectorMessage(
-            sequence=report.sequence, risks=dict(_risks(self._fleet, report)) if self._told else None
-        )
+        answer = CollectorMessage(sequence=report.sequence)
+        for rank in report.ranks if self._told else ():
+            process_id = rank.identity.process_id
+            job, process = self._fleet.find(report.node, process_id) or (None, None)
+            if job and (condition := _warning(job)):
+                risk = answer.risks[process_id]
+                risk.CopyFrom(_risk(condition))
+                risk.print = process is job.roster.first_live  # launchers often show only the first rank's output
+        return answer
 
 
-def _risks(fleet: Fleet, report: NodeReport) -> Iterator[tuple[str, Risk]]:
-    for rank in report.ranks:
-        job, process = fleet.find(report.node, rank.identity.process_id) or (None, None)
-        alert = job.alerts.firing.get("OomRisk") if job else None
-        if job and alert and (condition := alert.condition).severity != "info":
-            eta = condition.eta_seconds
-            risk = Risk(
-                id=f"{condition.severity}/{condition.cause}/{condition.rank}",  # the same on every replica
-                severity=condition.severity,
-                cause=condition.cause,
-                rank=condition.rank,
-                eta_seconds=None if eta is None else round(min(max(0, eta), _LONGEST_ETA_SECONDS)),
-                summary=condition.summary,
-                print=process is job.roster.first_live,  # launchers often show only the first rank's output
-            )
-            yield rank.identity.process_id, risk
+def _warning(job: Job) -> Condition | None:
+    alert = job.alerts.firing.get("OomRisk")
+    return alert.condition if alert and alert.condition.severity != "info" else None
+
+
+@functools.lru_cache(maxsize=256)  # a large job's thousands of ranks are all told the same
+def _risk(condition: Condition) -> Risk:
+    eta = condition.eta_seconds
+    return Risk(
+        id=f"{condition.severity}/{condition.cause}/{condition.rank}",  # the same on every replica
+        severity=condition.severity,
+        cause=condition.cause,
+        rank=condition.rank,
+        eta_seconds=None if eta is None else round(min(max(0, eta), _LONGEST_ETA_SECONDS)),
+        summary=condition.summary,
+    )

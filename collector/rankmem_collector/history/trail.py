@@ -12,6 +12,7 @@ from rankmem_collector.state.process import Process
 
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
 LULLS_TO_CHECKPOINT = 20
+LARGE_JOB_RANKS = 2000  # copying such a job stops all else for a while, so its alerts wait for the next checkpoint
 
 
 class Trail:
@@ -30,6 +31,8 @@ class Trail:
     def events(self) -> object:
         """Changes whenever something happens that should be on disk at once."""
         job, alerts = self.job, self.job.alerts
+        if len(job.roster.live) > LARGE_JOB_RANKS:
+            return job.ended_at, job.ooms.counts["fatal"]
         last_fired_at = alerts.history[-1].fired_at if alerts.history else None
         return job.ended_at, job.ooms.counts["fatal"], last_fired_at, len(alerts.firing)
 

@@ -15,7 +15,7 @@ from rankmem_collector.state.roster import Roster
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 
 EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
-EVALUATED_RANKS_PER_SECOND = 2500  # so the rules take a few percent of a core however large the job
+EVALUATED_RANKS_PER_SECOND = 2000  # so the rules take a few percent of a core however large the job
 
 
 class Job:
