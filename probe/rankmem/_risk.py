@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
 
 TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
 if TYPE_CHECKING:
     from typing import Callable
+
+_REPEAT_SECONDS = 600.0
 
 
 class Risk:
@@ -26,6 +29,7 @@ class Risk:
 class _Heard:
     notice_id = ""
     risk: Risk | None = None
+    printed_at: dict[str, float] = {}  # noqa: RUF012
 
 
 _callbacks: list[Callable[[Risk], object]] = []
@@ -57,10 +61,20 @@ def hear(notice_id: str, risk: Risk | None, to_print: bool) -> None:
     _Heard.notice_id, _Heard.risk = notice_id, risk
     if risk is None:
         return
-    if to_print and os.environ.get("RANKMEM_QUIET", "").lower() not in ("1", "true", "yes", "on"):
+    if to_print and _is_worth_a_line(notice_id):
         _call_back(_print, risk)
     for callback in list(_callbacks):
         _call_back(callback, risk)
+
+
+def _is_worth_a_line(notice_id: str) -> bool:
+    """A restarted collector withdraws a warning until it has seen the trend anew, and then gives it again."""
+    now = time.monotonic()
+    _Heard.printed_at = {each: at for each, at in _Heard.printed_at.items() if now - at < _REPEAT_SECONDS}
+    if notice_id in _Heard.printed_at or os.environ.get("RANKMEM_QUIET", "").lower() in ("1", "true", "yes", "on"):
+        return False
+    _Heard.printed_at[notice_id] = now
+    return True
 
 
 def _call_back(callback: Callable[[Risk], object], risk: Risk) -> None:
