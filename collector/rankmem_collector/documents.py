@@ -53,7 +53,7 @@ def _rank(process: Process, fleet: Fleet) -> Document:
         "node": track.node,
         "pid": process.pid,
         "state": "ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
-        "exit_status": process.exit_status,
+        "exit_status": track.exit_status,
         "probed": not track.unprobed,
         "pp_stage": track.stage,
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},

@@ -79,5 +79,5 @@ class Trail:
 
 
 def _ending(processes: Sequence[Process]) -> str:
-    statuses = {process.exit_status for process in processes}
+    statuses = {process.track.exit_status for process in processes}
     return "failed" if statuses - {0, None} else "ended" if None in statuses else "finished"

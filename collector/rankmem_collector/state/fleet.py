@@ -192,7 +192,7 @@ class Fleet:
             job.take_oom(event, rank, process, report.at)
             job.expire_oom(self.clock(), self.wall_clock())
         if rank.HasField("exit"):
-            process.exit_status = process.track.exit_status = decode.known(rank.exit, "status")
+            process.track.exit_status = decode.known(rank.exit, "status")
             node.jobs_of.pop(process_id).end_process(process_id, report.at)
         return job, process
 

@@ -91,7 +91,7 @@ class Job:
         process = self.roster.live[process_id]
         self.roster.end(process_id)
         if process.number is not None and not process.track.unprobed:
-            self.ooms.rank_ended(process.track, process.exit_status)
+            self.ooms.rank_ended(process.track, process.track.exit_status)
         if not self.roster.live:
             self.ended_at = at
             self.alerts.resolve_conditions(at)

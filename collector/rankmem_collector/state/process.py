@@ -17,7 +17,6 @@ class Process:
         self.pid: int | None = decode.known(rank, "pid")
         self.track = RankTrack(report.node, report.monotonic_seconds, report.monotonic_seconds, unprobed=rank.unprobed)
         self.number: int | None = None  # None: it is no rank, though it has the probe
-        self.exit_status: int | None = None
         self.heard_at = 0.0
         self.census: Census | None = None  # from after its first steps
         self._oom: Oom | None = None  # the latest that came with a census
