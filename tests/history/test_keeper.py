@@ -7,7 +7,9 @@ import json
 import pytest
 
 from history.making import GIB, ids, store_in
+from rankmem_agent.model.node import NodeModel
 from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_collector.documents import job_document
 from rankmem_collector.health import Health
 from rankmem_collector.history import keeper
 from rankmem_collector.history.database import FILE_NAME
@@ -18,6 +20,7 @@ from rankmem_collector.history.timeline import KEPT_RANKS
 from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.rank_pb2 import Allocator, Coordinate, Identity, Oom
+from scenarios.replay import observations_of
 from support.scrape import scraped_samples
 
 EPOCH = 1_800_000_000.0
@@ -172,6 +175,29 @@ def test_a_job_that_outlives_its_collector_is_one_record_with_both_halves(tmp_pa
     assert [oom["id"] for oom in job["ooms"]] == ["early"]
     assert [(each["name"], each["resolved_at"]) for each in job["alerts"]] == [("OutOfMemory", first["as_of"])]
     assert job["timeline"][0]["at"] == [EPOCH + seconds for seconds in (1, 2, 3, 102)]
+
+
+@pytest.mark.parametrize("name", ["leak", "neighbour", "healthy_batch_size_finder", "pipeline"])
+def test_how_often_a_job_was_stored_on_the_way_leaves_no_trace(name, bench):
+    model = NodeModel("n")
+    for observation in observations_of(name):
+        bench.fleet.ingest(model.report(observation))
+        bench.seconds += 1
+        bench.tick()
+    bench.stop()
+    for job in bench.fleet.jobs():
+        (stored,) = (each for each in bench.stored() if each["job_id"] == job.job_id)
+        expected = json.loads(json.dumps(job_document(job, bench.fleet)))
+        assert {key: stored[key] for key in expected} == expected
+
+
+def test_a_collector_that_hears_only_a_rank_s_exit_keeps_its_figures_but_not_its_forecast():
+    def record(**figures):
+        return Record("r", 1000, frozenset(), "failed", 0, {"ranks": [{"rank": 0, **figures}]})
+
+    before = record(cards=[{"headroom_bytes": GIB}], headroom_bytes=GIB, eta_seconds=60, risk_severity="critical")
+    (merged,) = record(cards=[], headroom_bytes=None, eta_seconds=None, risk_severity=None).after(before).job["ranks"]
+    assert (merged["headroom_bytes"], merged["eta_seconds"], merged["risk_severity"]) == (GIB, None, None)
 
 
 def test_a_long_job_is_stored_as_it_goes_but_seldom(bench):

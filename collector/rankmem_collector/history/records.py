@@ -9,15 +9,17 @@ from rankmem_collector.history.timeline import Timeline
 
 Document = dict[str, Any]
 
+# Keys of a rank.
+_OF_THE_CENSUS = {"parts", "parameters", "trainable_parameters"}
+_OF_THE_MOMENT = {"exit_status", "eta_seconds", "risk_cause", "risk_severity"}
+
 
 @dataclass(frozen=True)
 class Record:
     record_id: str
     uid: int | None
     links: frozenset[str]  # digests of its processes and of its `rankmem run`; accounts that share one are of one run
-    ending: (
-        str  # running, finished, failed, ended (with no exit status), unknown (not heard from) or lost (for minutes)
-    )
+    ending: str  # running, finished, failed, ended (with no exit status), unknown (not heard from), lost (for minutes)
     as_of: float  # Unix seconds on the collector
     job: Document  # as `--report` has it; another release may have written it, so any key may be missing
     running_until: float = 0.0  # if it has not been written again by then, its collector is gone
@@ -87,10 +89,10 @@ def _ranks(old: list[Document], new: list[Document]) -> list[Document]:
     ranks = {rank.get("rank"): rank | ({"state": "silent"} if rank.get("state") == "live" else {}) for rank in old}
     for rank in new:
         before = ranks.get(rank.get("rank"), {})
-        # A collector that hears only a process's exit knows none of its figures.
-        ranks[rank.get("rank")] = rank | {
-            key: value for key, value in before.items() if rank.get(key) in (None, []) and key != "exit_status"
-        }
+        # A restarted collector may have missed the census. One that hears only a process's exit knows no figure.
+        unknown = _OF_THE_CENSUS if rank.get("cards") else before.keys() - _OF_THE_MOMENT
+        kept = {key: value for key, value in before.items() if key in unknown and rank.get(key) in (None, [])}
+        ranks[rank.get("rank")] = rank | kept
     return sorted(ranks.values(), key=lambda rank: rank.get("rank") or 0)
 
 
