@@ -15,8 +15,8 @@ class KillLedger:
 
     def update(self, counts: Mapping[str, int], now: float) -> None:
         for name, number in counts.items():
-            fresh = min(number - self._counts.get(name, number), UNCLAIMED_LIMIT)
-            self._unclaimed[name] = self._unclaimed.get(name, []) + [now] * fresh
+            if (fresh := number - self._counts.get(name, number)) > 0:
+                self._unclaimed.setdefault(name, []).extend([now] * min(fresh, UNCLAIMED_LIMIT))
         self._counts = dict(counts)
         # By the last look and not this one: a death in between is heard of only now, however long the gap was.
         since, self._looked_at = self._looked_at - DYING_SECONDS, now

@@ -1,7 +1,7 @@
 """Which cards a rank is on, and on which of them it computes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rankmem_agent.model.allocator import AllocatorState
@@ -21,21 +21,37 @@ class Placement:
     stray: bool = False
 
 
-def place(rank: RankState, cards: Sequence[Card], now: float) -> list[Placement]:
-    held = {card.uuid: holder for card in cards for holder in card.holders if holder.pid == rank.peer.pid}
-    unclaimed = {_bare(card.uuid): card for card in cards}
+class CardIndex:
+    """One reading of the cards, arranged once so that placing each rank does not walk them all again."""
+
+    def __init__(self, cards: Iterable[Card]) -> None:
+        self.by_bare_uuid: dict[str, Card] = {}
+        self.held_by: dict[int, dict[str, Holder]] = {}  # by PID, and then by the card's bare UUID
+        for card in cards:
+            uuid = _bare(card.uuid)
+            self.by_bare_uuid[uuid] = card
+            for holder in card.holders:
+                self.held_by.setdefault(holder.pid, {})[uuid] = holder
+
+
+def place(rank: RankState, cards: CardIndex, now: float) -> list[Placement]:
+    held, unclaimed = cards.held_by.get(rank.pid, {}), dict(cards.by_bare_uuid)
     placements = []
     for allocator in sorted(rank.allocators.values(), key=lambda state: -state.latest.reserved_bytes):
-        uuid = _bare(allocator.latest.gpu_uuid)
-        card = unclaimed.pop(uuid, None) or _largest_held(unclaimed, held, uuid)
-        name = card.uuid if card else f"GPU-{uuid}" if uuid else f"device-{allocator.latest.device}"
-        placements.append(Placement(name, card, held.get(name), allocator))
-    placements += [
-        Placement(card.uuid, card, held[card.uuid], None) for card in unclaimed.values() if card.uuid in held
-    ]
-    main = max([each for each in placements if each.allocator] or placements, key=_weight, default=None)
-    for placement in placements:
-        placement.stray = placement is not main and not _works(placement, bool(rank.allocators), now)
+        told = _bare(allocator.latest.gpu_uuid)
+        if (uuid := told if told in unclaimed else _largest_held(unclaimed, held, told)) is not None:
+            card = unclaimed.pop(uuid)
+            placements.append(Placement(card.uuid, card, held.get(uuid), allocator))
+        else:
+            name = f"GPU-{told}" if told else f"device-{allocator.latest.device}"
+            placements.append(Placement(name, None, None, allocator))
+    for uuid, holder in held.items():
+        if uuid in unclaimed:
+            placements.append(Placement(unclaimed[uuid].uuid, unclaimed[uuid], holder, None))
+    if len(placements) > 1:
+        main = max([each for each in placements if each.allocator] or placements, key=_weight)
+        for placement in placements:
+            placement.stray = placement is not main and not _works(placement, bool(rank.allocators), now)
     return placements
 
 
@@ -62,16 +78,13 @@ def _bare(uuid: str) -> str:
     return uuid.removeprefix("GPU-").removeprefix("MIG-")  # torch leaves the prefix off
 
 
-def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder], parent_uuid: str) -> Card | None:
+def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder], parent_uuid: str) -> str | None:
     """Before 2.5 torch gives no UUID, and under MIG it may give that of the instance's parent.
 
     The largest allocator then goes with the card or instance where the process holds most.
     """
-    candidates = [
-        card for card in unclaimed.values() if card.uuid in held and parent_uuid in ("", _bare(card.parent_uuid))
-    ]
-    card = max(candidates, key=lambda card: held[card.uuid].used_bytes, default=None)
-    return unclaimed.pop(_bare(card.uuid)) if card else None
+    candidates = [uuid for uuid in held if uuid in unclaimed and parent_uuid in ("", _bare(unclaimed[uuid].parent_uuid))]
+    return max(candidates, key=lambda uuid: held[uuid].used_bytes, default=None)
 
 
 def _weight(placement: Placement) -> tuple[float, int]:

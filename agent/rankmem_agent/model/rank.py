@@ -2,6 +2,7 @@
 
 import math
 import signal
+from collections.abc import Sequence
 
 from rankmem_agent.model.allocator import AllocatorState
 from rankmem_agent.model.kills import NODE_COUNTER, KillLedger
@@ -17,14 +18,15 @@ CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 class RankState:
     def __init__(self, identity: Identity, peer: Peer, *, unprobed: bool = False) -> None:
         self.identity = _with_plain_job_id(identity)
-        self.peer = peer
+        self.pid, self.user = peer.pid, peer.user  # the PID is 0 where it could not be proven
+        self.uid = peer.uid if peer.HasField("uid") else None
         self.unprobed = unprobed
         self.allocators: dict[int, AllocatorState] = {}
         self.outcomes = Outcomes()
         self.unreported_steps: int | None = None
         self.written_bytes: int | None = None
         self.exit: Exit | None = None
-        self.kill_counters = [NODE_COUNTER]  # until its cgroup is known
+        self.kill_counters: Sequence[str] = [NODE_COUNTER]  # until its cgroup is known
         self._announced_status: int | None = None
         self._steps = 0
         self._census: Census | None = None
@@ -32,28 +34,29 @@ class RankState:
 
     @property
     def job(self) -> tuple[int | None, str]:
-        return self.peer.uid if self.peer.HasField("uid") else None, self.identity.job_id
+        return self.uid, self.identity.job_id
 
     def apply(self, event: RankEvent, now: float) -> None:
         message = event.message
-        if event.HasField("departure"):
+        kind = message.WhichOneof("kind")
+        if kind == "sample":
+            self._add(message.sample, now)
+        elif kind == "identity":
+            self.identity = _with_plain_job_id(message.identity)
+            self.identity.process_id = event.process_id
+        elif kind == "oom":
+            self.outcomes.raised(message.oom)
+        elif kind == "census":
+            self._census, self._census_due = message.census, -math.inf
+        elif kind == "goodbye":
+            self._announced_status = message.goodbye.exit_status  # an orderly end with no status given is a success
+            if self._announced_status:
+                self.outcomes.exited(self._announced_status)  # now, since shutting NCCL down can hang
+        elif event.HasField("departure"):
             told = event.departure.HasField("exit_status")
             status = event.departure.exit_status if told else self._announced_status
             self.exit = Exit(status=status)
             self.outcomes.exited(status)
-        elif message.HasField("identity"):
-            self.identity = _with_plain_job_id(message.identity)
-            self.identity.process_id = event.process_id
-        elif message.HasField("sample"):
-            self._add(message.sample, now)
-        elif message.HasField("oom"):
-            self.outcomes.raised(message.oom)
-        elif message.HasField("census"):
-            self._census, self._census_due = message.census, -math.inf
-        elif message.HasField("goodbye"):
-            self._announced_status = message.goodbye.exit_status  # an orderly end with no status given is a success
-            if self._announced_status:
-                self.outcomes.exited(self._announced_status)  # now, since shutting NCCL down can hang
 
     def look_into_death(self, kills: KillLedger, at: float) -> None:
         """Where the kernel keeps the exit status to itself, only the OOM killer's own count makes a death a kill."""
