@@ -25,12 +25,11 @@ def alert_flags(command: Callable[..., None]) -> Callable[..., None]:
     @options.flag("--config", type=options.PATH, metavar="FILE", help="Thresholds, labels and Alertmanagers, in TOML.")
     @options.flag(
         "--alertmanager",
-        type=settings_file.checked_url,
-        metavar="URL",
+        type=options.Parsed("URL", settings_file.checked_url),
         multiple=True,
         help="Push alerts there; give every peer.",
     )
-    @options.flag("--label", type=_label, metavar="NAME=VALUE", multiple=True, help="A label for every alert.")
+    @options.flag("--label", type=options.Parsed("NAME=VALUE", _label), multiple=True, help="A label for every alert.")
     @functools.wraps(command)
     def with_alerts(
         *, config: Path | None, alertmanager: tuple[str, ...], label: tuple[tuple[str, str], ...], **others: Any

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import click
-
 from rankmem_cli import options
 from rankmem_collector.history.settings import HistorySettings, Retention
 
@@ -32,8 +30,9 @@ def history_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     flagged = options.flag("--no-history", is_flag=True, help="Store no jobs.")(with_history)
     for name, (default, text) in reversed(_LIMITS.items()):
-        limit = click.IntRange(1, 10**9)
-        flagged = options.flag(name, type=limit, metavar="N", default=default, show_default=True, help=text)(flagged)
+        flagged = options.flag(name, type=options.whole_number(1), default=default, show_default=True, help=text)(
+            flagged
+        )
     return options.data_dir(flagged)
 
 

@@ -2,19 +2,18 @@
 
 import importlib
 import os
-import pkgutil
 import sys
 
 import click
 
-from rankmem_cli import commands
-from rankmem_cli.views.plain import printable
+from rankmem_cli.views.plain import say
 from rankmem_proto.address import SetupError
 
-# Each module in commands/ is a command. Help lists these first, and then the rest.
-_FIRST = ("run", "demo", "explain", "top", "jobs", "report", "compare")
-_FOUND = {module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)}
-COMMANDS = (*(name for name in _FIRST if name in _FOUND), *sorted(_FOUND - set(_FIRST)))
+# In the order of the help. Each has a module in commands/.
+COMMANDS = (
+    *("run", "demo", "explain", "top", "jobs", "report", "compare"),
+    *("agent", "collector", "doctor", "pause", "resume", "probe-dir"),
+)
 
 
 class _Commands(click.Group):
@@ -26,6 +25,8 @@ class _Commands(click.Group):
             return None
         name = cmd_name.replace("-", "_")
         command: click.Command = getattr(importlib.import_module(f"rankmem_cli.commands.{name}"), name)
+        if flags := [each for each in command.params if each.envvar]:
+            command.epilog = f"Every flag is also a variable, as {flags[0].opts[0]} is {flags[0].envvar}."
         return command
 
 
@@ -57,5 +58,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    click.echo(f"rankmem: {printable(message)}", err=True)
+    say(message)
     sys.exit(status)

@@ -1,5 +1,6 @@
 """Flags that several commands share. Every flag is also a RANKMEM_* variable."""
 
+import contextlib
 import os
 import socket
 import tempfile
@@ -8,11 +9,35 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
-from rankmem_proto.address import Address, SetupError
+from rankmem_proto.address import DEFAULT_SOCKET, Address, SetupError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 NAME_LIMIT = 200
+
+
+class Parsed(click.ParamType):
+    """Shows the ValueError of `parse`. Given a bare function, click 8.1 shows the value, even a password."""
+
+    def __init__(self, metavar: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = metavar, parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def whole_number(least: int, most: int = 10**9) -> Parsed:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        raise ValueError(f"{text!r} is not a whole number from {least} to {most:,}")
+
+    return Parsed("N", parse)
 
 
 def _name(text: str) -> str:
@@ -21,25 +46,44 @@ def _name(text: str) -> str:
     return text
 
 
-def _addresses(text: str) -> str:
-    return ",".join(map(str, Address.parse_list(text)))
+ADDRESS = Parsed("HOST:PORT", Address.parse)
+ADDRESSES = Parsed("HOST:PORT,...", lambda text: ",".join(map(str, Address.parse_list(text))))
+NAME = Parsed("NAME", _name)
+PATH = click.Path(path_type=Path, readable=False)
 
 
-# click turns a ValueError from any of these into a usage error.
-ADDRESS, ADDRESSES, NAME, PATH = Address.parse, _addresses, _name, click.Path(path_type=Path, readable=False)
-_METAVARS: dict[object, str] = {ADDRESS: "HOST:PORT", ADDRESSES: "HOST:PORT,...", NAME: "NAME"}
+class _Flag(click.Option):
+    def get_error_hint(self, ctx: Any) -> str:
+        """A bad value may come from a variable that the user has forgotten."""
+        return super().get_error_hint(ctx) + (f" or {self.envvar}" if os.environ.get(str(self.envvar)) else "")
 
 
 def flag(name: str, *aliases: str, **settings: Any) -> Callable[[Command], Command]:
     variable = "RANKMEM_" + name.removeprefix("--").replace("-", "_").upper()
-    settings.setdefault("metavar", _METAVARS.get(settings.get("type")))
-    return click.option(name, *aliases, envvar=variable, show_envvar=True, **settings)
+    return click.option(name, *aliases, cls=_Flag, envvar=variable, **settings)
+
+
+def typed_except(*wanted: str) -> str:
+    """The other flags on the command line. Variables do not count: they are often set for every command at once."""
+    context = click.get_current_context()
+    return ", ".join(
+        each.opts[0]
+        for each in context.command.params
+        if isinstance(each, click.Option)
+        and each.opts[0] not in wanted
+        and context.get_parameter_source(each.name or "") is ParameterSource.COMMANDLINE
+    )
+
+
+def agent_socket(help_text: str = "The agent's socket.") -> Callable[[Command], Command]:
+    return flag("--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", show_default=True, help=help_text)
 
 
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "rankmem")
 
 
+json = flag("--json", "wants_json", is_flag=True, help="Print JSON.")
 report = flag(
     "--report", type=PATH, metavar="FILE", help="Also write the result there: JSON, or a page if FILE ends in .html."
 )

@@ -11,6 +11,7 @@ from rankmem_cli import options
 from rankmem_proto.credentials import Tls, Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
+CLIENT_FLAGS = ("--tls-cert", "--tls-key", "--tls-ca", "--token-file", "--insecure")
 TOKEN, AGENT_TOKEN, READER_TOKEN = SECRET_VARIABLES = ("RANKMEM_TOKEN", "RANKMEM_AGENT_TOKEN", "RANKMEM_READER_TOKEN")
 
 Command = Callable[..., None]
@@ -69,9 +70,8 @@ def _with_flags(command: Command, *sides: _Side) -> Command:
     for side in reversed(sides):
         for name, (variable, text) in reversed(side.tokens.items()):
             flag = f"--{variable.removeprefix('RANKMEM_').lower().replace('_', '-')}-file"
-            flagged = options.flag(flag, name, type=options.PATH, metavar="FILE", help=f"{text}; or {variable}.")(
-                flagged
-            )
+            help_text = f"{text}; or {variable}."
+            flagged = options.flag(flag, name, type=options.PATH, metavar="FILE", help=help_text)(flagged)
     for flag, text in reversed(_TLS_FILES.items()):
         flagged = options.flag(flag, type=options.PATH, metavar="FILE", help=text)(flagged)
     return flagged

@@ -1,14 +1,18 @@
 """Bad input gets one clear line and a non-zero status."""
 
 import gzip
+import pkgutil
 import re
 import socket
 
 import click
 import pytest
+from click.testing import CliRunner
 
+from rankmem_cli import commands
 from rankmem_cli.main import rankmem
 from support.host import RANKMEM
+from support.programs import free_port
 
 COMMANDS = {name: rankmem.get_command(None, name) for name in rankmem.list_commands(None)}
 FREE_PORTS = {"RANKMEM_LISTEN": "127.0.0.1:0", "RANKMEM_HTTP": "127.0.0.1:0"}
@@ -47,6 +51,7 @@ def test_every_flag_is_also_a_variable(command):
         (["run", "--report", "loop", *JOB], "symbolic links"),
         (["run", "--record", "file/r.gz", *JOB], "Not a directory"),
         (["collector", "--listen", "127.0.0.1:99999"], "is not HOST:PORT"),
+        (["collector", "--keep-days", "0"], "'0' is not a whole number from 1 to"),
         (["collector", "--data-dir", "file/data"], "cannot write in file/data"),
         (["agent", "--data-dir", "file"], "cannot write in file"),
         (["agent", "--socket", "file"], "is not a socket"),
@@ -64,8 +69,30 @@ def test_a_bad_value(bare_host, arguments, complaint):
     assert_refused(bare_host, arguments, complaint)
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_help_says_so_once(command):
+    shown = CliRunner().invoke(rankmem, [command, "--help"]).output
+    assert shown.count("Every flag is also a variable") == (command != "probe-dir")
+
+
+def test_the_list_of_commands_has_every_module_and_cuts_no_line_short():
+    modules = {module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)}
+    lines = CliRunner().invoke(rankmem, ["--help"], terminal_width=78).output.partition("Commands:\n")[2].splitlines()
+    assert {line.split()[0] for line in lines if not line.endswith("...")} == modules
+
+
+@pytest.mark.parametrize(("env", "named"), [({}, "'--limit'"), ({"RANKMEM_LIMIT": "x"}, "'--limit' or RANKMEM_LIMIT")])
+def test_a_variable_is_blamed_only_when_it_is_set(env, named):
+    result = CliRunner().invoke(rankmem, ["jobs"] if env else ["jobs", "--limit=x"], env=env)
+    assert f"Invalid value for {named}: 'x'" in result.output
+
+
 def test_a_job_that_cannot_be_run_ends_as_in_a_shell(bare_host):
-    for command, status, reason in (("./missing", 127, "not found"), (".", 126, "Permission denied")):
+    for command, status, reason in (
+        ("./missing", 127, "not found"),
+        ("leak.py", 127, "not found; try `python leak.py`"),
+        (".", 126, "Permission denied"),
+    ):
         result = bare_host.finish(RANKMEM, "run", "--", command)
         assert result.returncode == status
         assert result.stderr.splitlines()[1:] == [f"rankmem: cannot run {command}: {reason}"]
@@ -87,6 +114,11 @@ def test_a_second_agent_leaves_the_socket_to_the_first_which_stops_cleanly(bare_
     first.terminate()
     assert first.wait() == 0, first.output
     assert not bare_host.socket.exists()
+
+
+def test_an_agent_names_the_flags_that_only_a_collector_can_use(bare_host):
+    agent = bare_host.start(RANKMEM, "agent", f"--collector=127.0.0.1:{free_port()}", "--label=a=b", "--node=n")
+    assert agent.says("have no effect: (.*)\n")[1] == "--label"
 
 
 @pytest.mark.parametrize(

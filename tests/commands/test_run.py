@@ -145,7 +145,8 @@ def test_it_uses_an_agent_that_answers_and_its_own_when_that_one_is_frozen(bare_
     bare_host.env["RANKMEM_SOCKET"] = str(bare_host.folder / "a b%20?#.sock")
     collector = bare_host.collector()
     agent = bare_host.agent(collector)
-    shared = start_rank(bare_host, "--job-id", "job")
+    shared = start_rank(bare_host, "--job-id", "job", "--label", "team=a", "--no-history")
+    assert "watches this job, so these have no effect: --label, --no-history\n" in shared.output
     assert shared.url == f"{collector.url}/metrics"
     job_when(collector, bool)
     assert [job["job_id"] for job in finish_rank(shared)] == ["job"]
@@ -174,7 +175,10 @@ def test_a_collector_that_is_down_does_not_hold_the_job_up(bare_host):
     collector = bare_host.collector()
     collector.process.kill()
     collector.process.wait()
-    result, jobs = bare_host.watch("sh", "-c", "echo ran; exit 3", flags=["--collector", collector.target])
+    result, jobs = bare_host.watch(
+        "sh", "-c", "echo ran; exit 3", flags=["--collector", collector.target, "--label=a=b"]
+    )
+    assert "has its own settings, so these have no effect: --label\n" in result.stderr
     assert (result.returncode, result.stdout, jobs) == (3, "ran\n", [])
     assert "cannot reach its collector" in result.stderr
     assert "Traceback" not in result.stderr

@@ -11,10 +11,10 @@ import click
 from rankmem_cli import daemon, options
 from rankmem_cli.alert_options import alert_flags
 from rankmem_cli.history_options import check_folder, history_flags
-from rankmem_cli.trust_options import client_and_server_flags
+from rankmem_cli.trust_options import CLIENT_FLAGS, client_and_server_flags
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
-from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_SOCKET, Address
+from rankmem_proto.address import DEFAULT_GRPC, DEFAULT_HTTP, Address
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,24 @@ STALLED_SECONDS = 20.0
 
 @click.command()
 @options.flag("--collector", type=options.ADDRESSES, help="Where to report.  [default: a collector of its own]")
-@options.flag(
-    "--socket", "socket_path", type=options.PATH, default=DEFAULT_SOCKET, show_default=True, help="For ranks."
-)
+@options.agent_socket("Where ranks connect.")
 @options.node
 @alert_flags
 @history_flags
-@options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), help="gRPC of its own collector.")
-@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), help="/metrics of its own collector.")
+@options.flag(
+    "--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), show_default=True, help="gRPC of its own collector."
+)
+@options.flag(
+    "--http",
+    type=options.ADDRESS,
+    default=str(DEFAULT_HTTP),
+    show_default=True,
+    help="Its own collector's page and /metrics.",
+)
 @client_and_server_flags
 def agent(
     collector: str | None,
-    socket_path: Path,
+    socket_path: str,
     node: str,
     alerts: AlertSettings,
     history: HistorySettings | None,
@@ -50,9 +56,10 @@ def agent(
 
     # --data-dir reaches the command only as a part of `history`, and the spool needs it with --no-history too.
     data_dir: Path = click.get_current_context().params["data_dir"]
+    idle = options.typed_except("--collector", "--socket", "--node", "--data-dir", *CLIENT_FLAGS)
 
     async def work() -> None:
-        claim_socket(socket_path)  # a second agent stops here, before it touches the first one's files
+        claim_socket(Path(socket_path))  # a second agent stops here, before it touches the first one's files
         async with contextlib.AsyncExitStack() as stack:
             if collector is None:
                 from rankmem_collector.service import CollectorSettings, running_collector
@@ -62,8 +69,10 @@ def agent(
                 way = await stack.enter_async_context(own.private_door())
             else:
                 way = collector, trust
+                if idle:
+                    log.warning("with --collector no collector runs inside, so these have no effect: %s", idle)
             running = await stack.enter_async_context(linked_agent(node, *way, data_dir=data_dir))
-            sources = AgentSettings(node, socket_path, keeper=daemon.socket_store("last-words"))
+            sources = AgentSettings(node, Path(socket_path), keeper=daemon.socket_store("last-words"))
             observations = await stack.enter_async_context(live_sources(sources, running.uplink))
             log.info("node %s is listening for ranks on %s", node, socket_path)
             if collector is None:

@@ -19,25 +19,20 @@ from rankmem_proto.trust import ServerTrust
 
 log = logging.getLogger(__name__)
 
-_LIMIT = click.IntRange(1, 10**12)
+_LIMIT = options.whole_number(1, 10**12)
 
 
 @click.command()
 @options.flag("--listen", type=options.ADDRESS, default=str(DEFAULT_GRPC), show_default=True, help="gRPC, for agents.")
-@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), show_default=True, help="For /metrics.")
+@options.flag("--http", type=options.ADDRESS, default=str(DEFAULT_HTTP), show_default=True, help="The page, /metrics.")
 @alert_flags
 @history_flags
 @server_flags
-@options.flag(
-    "--max-jobs", type=_LIMIT, metavar="N", default=Limits.jobs, show_default=True, help="The most live jobs."
-)
-@options.flag(
-    "--max-series", type=_LIMIT, metavar="N", default=Limits.series, show_default=True, help="The most series."
-)
+@options.flag("--max-jobs", type=_LIMIT, default=Limits.jobs, show_default=True, help="The most live jobs.")
+@options.flag("--max-series", type=_LIMIT, default=Limits.series, show_default=True, help="The most series.")
 @options.flag(
     "--worst-ranks",
-    type=click.IntRange(0),
-    metavar="N",
+    type=options.whole_number(0),
     help="Export no cards, and of each job only its N tightest ranks, each stage's fullest, and those in alerts.",
 )
 def collector(
@@ -63,7 +58,10 @@ def collector(
             listen, http, server_trust, alerts, history, Limits(max_jobs, max_series, worst_ranks)
         )
         async with running_collector(settings) as running:
-            log.info("taking reports on %s; metrics are at %s/metrics", running.target, running.http_url)
+            bound = Address.parse(running.target)  # a way to reach it, which for 0.0.0.0 is loopback
+            if listen.ip and listen.ip.is_unspecified:
+                bound = Address(listen.host, bound.port)
+            log.info("taking reports on %s; metrics are at %s/metrics", bound, running.http_url)
             log.info("jobs are shown at %s/", running.http_url)
             await daemon.supervised()
 

@@ -8,7 +8,6 @@ import sys
 import click
 
 from rankmem_cli import daemon, options
-from rankmem_cli.commands.pause import agent_socket
 from rankmem_cli.trust_options import client_flags
 from rankmem_cli.views.tables import text
 from rankmem_proto.trust import ClientTrust
@@ -16,9 +15,9 @@ from rankmem_proto.trust import ClientTrust
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
 
-@click.command()
-@options.flag("--json", "wants_json", is_flag=True, help="Print JSON.")
-@agent_socket
+@click.command(short_help="Check each link from the driver to the collector.")
+@options.json
+@options.agent_socket()
 @options.flag(
     "--python",
     metavar="PATH",

@@ -11,7 +11,7 @@ from rankmem_cli.readers.decoding import UnreadableError
 from rankmem_cli.readers.explanation import explain_readings
 from rankmem_cli.readers.reading import Reading, read
 from rankmem_cli.views.explanation import as_json, as_text
-from rankmem_cli.views.plain import printable
+from rankmem_cli.views.plain import encodable
 
 
 @click.command()
@@ -26,8 +26,7 @@ def explain(wants_json: bool, files: tuple[str, ...]) -> None:
     if wants_json:
         click.echo(json.dumps(as_json(explanation), indent=2))
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(as_text(explanation).encode(encoding, "backslashreplace").decode(encoding))
+        click.echo(encodable(as_text(explanation), sys.stdout.encoding))
 
 
 def _read_file(name: str) -> Reading:
@@ -36,4 +35,4 @@ def _read_file(name: str) -> Reading:
             return read(cast(io.BufferedIOBase, stream))
     except (OSError, UnreadableError) as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise click.ClickException(printable(f"cannot read {name}: {reason}")) from error
+        raise click.ClickException(f"cannot read {name}: {reason}") from error

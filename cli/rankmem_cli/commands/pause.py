@@ -3,15 +3,10 @@
 import click
 
 from rankmem_cli import daemon, options
-from rankmem_proto.address import DEFAULT_SOCKET
-
-agent_socket = options.flag(
-    "--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", show_default=True, help="The agent's socket."
-)
 
 
-@click.command()
-@agent_socket
+@click.command(short_help="Make the agent let go of the cards, for maintenance.")
+@options.agent_socket()
 def pause(socket_path: str) -> None:
     """Make the agent let go of the cards, for a reset or a driver upgrade.
 

@@ -1,14 +1,8 @@
 """`rankmem probe-dir`: the folder that gives any Python the probe."""
 
-from pathlib import Path
-
 import click
 
-
-def probe_folder() -> Path:
-    package = Path(__file__).resolve().parents[1]
-    packed = package / "probe_dir"  # a wheel carries a copy; a checkout has the original
-    return packed if packed.is_dir() else package.parents[1] / "probe"
+from rankmem_cli.probe_path import probe_folder
 
 
 @click.command("probe-dir")

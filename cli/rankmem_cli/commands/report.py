@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from rankmem_cli import options, report_file
-from rankmem_cli.past.sources import Sources, source_flags, warn
+from rankmem_cli.past.sources import Sources, source_flags
+from rankmem_cli.views.plain import say
 from rankmem_cli.views.stored_job import print_stored_job
 from rankmem_collector.history.records import Document
 
@@ -34,7 +35,7 @@ def report(sources: Sources, wants_json: bool, timeline: bool, html: bool, job: 
         print_stored_job(document)
         name = document["name"]
         if (runs := sources.runs_of(name)) > 1:
-            warn(f"this is the newest of {runs} runs of {name}; the one before it is {name}@2")
+            say(f"this is the newest of {runs} runs of {name}; the one before it is {name}@2")
 
 
 def _hand_over_page(job: Document) -> None:

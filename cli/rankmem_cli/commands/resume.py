@@ -2,15 +2,14 @@
 
 import click
 
-from rankmem_cli import daemon
-from rankmem_cli.commands.pause import agent_socket
+from rankmem_cli import daemon, options
 from rankmem_cli.views.plain import printable
 from rankmem_collector.analysis.wording import count
 from rankmem_proto.address import SetupError
 
 
 @click.command()
-@agent_socket
+@options.agent_socket()
 def resume(socket_path: str) -> None:
     """Let a paused agent read the cards again."""
     daemon.quieten_grpc()

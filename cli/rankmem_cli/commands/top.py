@@ -16,7 +16,7 @@ from rankmem_cli.top.cells import encodable
 from rankmem_cli.top.feed import Feed, Listed, Snapshot, snapshot_of
 from rankmem_cli.top.screens import printout, screen
 from rankmem_cli.top.terminal import Terminal
-from rankmem_cli.views.summary import PIPED_WIDTH
+from rankmem_cli.views.tables import LOG_WIDTH
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.records import Document, newest_first
 
@@ -54,7 +54,7 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
             os.environ.pop(stale, None)
         _watch(Console(highlight=False), browser, Feed(fetch, first), where)
     else:
-        for line in printout(browser, where, console.width if console.is_terminal else PIPED_WIDTH):
+        for line in printout(browser, where, console.width if console.is_terminal else LOG_WIDTH):
             console.print(encodable(line, console.encoding), soft_wrap=True)
 
 

@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from typing import Any
 
-from rankmem_cli.commands.probe_dir import probe_folder
 from rankmem_cli.doctor.finding import Finding
+from rankmem_cli.probe_path import probe_folder, python_path_with_probe
 from rankmem_proto.address import SetupError
 
 START_SECONDS = 20.0
@@ -30,8 +30,7 @@ print("\\n{_MARK}" + json.dumps(dict(
 
 def check(python: str, socket_path: str | None) -> Finding:
     """`socket_path` is that of an agent that answers."""
-    folder = str(probe_folder())
-    with_probe = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+    folder, with_probe = probe_folder(), python_path_with_probe()
     try:
         as_it_is = _ask(python, socket_path, {})
         answer = as_it_is if as_it_is["attached"] else _ask(python, socket_path, {"PYTHONPATH": with_probe})

@@ -10,12 +10,12 @@ import click
 from rankmem_cli import daemon, options
 from rankmem_cli.past import names
 from rankmem_cli.trust_options import client_flags
-from rankmem_cli.views.plain import printable
+from rankmem_cli.views.plain import say
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.records import Document, newest_first
 from rankmem_collector.history.store import Store
 from rankmem_proto import local_socket
-from rankmem_proto.address import DEFAULT_SOCKET, SetupError
+from rankmem_proto.address import SetupError
 from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 
 
@@ -29,7 +29,7 @@ class Source(Protocol):
 
 class _Folder:
     def __init__(self, folder: Path) -> None:
-        self._store = Store(folder, warn)
+        self._store = Store(folder, say)
 
     def entries(self, limit: int | None) -> tuple[list[Document], str]:
         return self._store.entries(limit=limit), ""
@@ -70,7 +70,7 @@ class Sources:
         if failures and not found:
             raise click.ClickException("; ".join(failures))
         for failure in failures:
-            warn(f"some jobs may be missing: {failure}")
+            say(f"some jobs may be missing: {failure}")
         return names.named(newest_first(list(found.values()))[:limit])
 
     def find(self, wanted: str, *, with_timeline: bool = False) -> Document:
@@ -105,11 +105,9 @@ class Sources:
 def source_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `sources`, and `wants_json`."""
 
-    @options.flag("--json", "wants_json", is_flag=True, help="Print JSON.")
+    @options.json
     @options.flag("--collector", type=options.ADDRESSES, help="Ask these collectors, and nothing else.")
-    @options.flag(
-        "--socket", "socket_path", default=DEFAULT_SOCKET, metavar="PATH", help="An agent to ask if it answers."
-    )
+    @options.agent_socket("An agent to ask if it answers.")
     @options.data_dir
     @client_flags
     @functools.wraps(command)
@@ -119,7 +117,3 @@ def source_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(sources=Sources(collector, socket_path, data_dir, trust), **others)
 
     return with_sources
-
-
-def warn(text: str) -> None:
-    click.echo(f"rankmem: {printable(text)}", err=True)

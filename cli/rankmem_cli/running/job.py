@@ -49,7 +49,8 @@ class Job:
             self._pid = self._spawn(self._command, env)
         except (OSError, ValueError) as error:
             if getattr(error, "errno", errno.ENOENT) == errno.ENOENT:
-                raise _NotFoundError(f"cannot run {name}: not found") from None
+                hint = f"; try `python {name}`" if name.endswith(".py") and os.path.isfile(name) else ""
+                raise _NotFoundError(f"cannot run {name}: not found{hint}") from None
             raise _NotRunnableError(f"cannot run {name}: {error.args[-1]}") from None
         for number in FORWARDED & signal.sigpending():  # came while monitoring started, so the job cannot have had them
             signal.sigwait({number})

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import os
+import secrets
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Iterator
@@ -11,15 +12,36 @@ from pathlib import Path
 
 from rankmem_agent import recording
 from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
+from rankmem_cli.views.plain import say
+from rankmem_collector.alerting.settings import AlertSettings
+from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.service import CollectorSettings, running_collector
-from rankmem_proto.address import SetupError
-from rankmem_proto.trust import ClientTrust
+from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
+from rankmem_proto.credentials import Tls, Tokens
+from rankmem_proto.trust import ClientTrust, ServerTrust
 from rankmem_proto.v1.observation_pb2 import Observation
 
 START_SECONDS = 15.0
 STOP_SECONDS = 10.0  # for the last reports, and then for history to store the job
 
 ReportsTo = tuple[str, ClientTrust] | CollectorSettings
+
+
+def own_collector(
+    http: Address, trust: ClientTrust, alerts: AlertSettings, history: HistorySettings | None
+) -> tuple[CollectorSettings, str]:
+    """Also returns the query that opens its pages, which never holds the user's own token."""
+    token = trust.token or Tokens(secrets.token_hex(16))
+    # On loopback, a certificate that the user has set up is one for showing to collectors.
+    tls = Tls(trust.tls.cert, trust.tls.key, None) if trust.tls and trust.tls.cert and not http.is_loopback else None
+    server_trust = ServerTrust(tls, reader_tokens=token, insecure=trust.insecure)
+    try:
+        listening_socket(http, beyond_loopback=server_trust.may_leave_loopback).close()
+    except SetupError as error:
+        say(f"{str(error).partition(';')[0]}; using a free port on loopback")
+        http, server_trust = ANY_LOCAL_PORT, ServerTrust(reader_tokens=token)
+    url_query = "" if trust.token else f"?token={token.current()[0]}"
+    return CollectorSettings(None, http, server_trust, alerts, history), url_query
 
 
 @contextlib.contextmanager

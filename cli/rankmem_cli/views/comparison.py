@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from rankmem_cli.past.comparison import PARTS
+from rankmem_cli.views.summary import ranks_seen
 from rankmem_cli.views.tables import table, text
 from rankmem_collector.analysis.wording import MIB, count, size
 from rankmem_collector.history.records import Document
@@ -50,11 +51,10 @@ def comparison_view(comparison: Document) -> Iterator[RenderableType]:
 
 
 def _heading(job: Document) -> str:
-    seen, world_size = job["rank_count"], job["world_size"] or 0
     facts = [
         job["name"] or job["job_id"],
         job["program"],
-        f"{seen} of {world_size} ranks" if seen < world_size else count(seen, "rank"),
+        ranks_seen(job["rank_count"], job["world_size"]),
         job["steps"] and count(job["steps"], "step"),
         f"ran out of memory ({job['oom_cause']})" if job["oom_cause"] else job["outcome"],
     ]

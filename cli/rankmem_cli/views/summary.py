@@ -1,55 +1,46 @@
 """What a user sees when a job ends: a row for each rank, the fullest one, the alerts and the OOM."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
-from rich.text import Text
 
-from rankmem_cli.views.plain import printable
 from rankmem_cli.views.post_mortem import post_mortem
+from rankmem_cli.views.tables import LOG_WIDTH, show, size_or_none, text
 from rankmem_collector.analysis.wording import count, duration, size
+from rankmem_collector.history.records import Document
 
-Document = dict[str, Any]
 ROW_LIMIT = 16
 ALERT_LIMIT = 12
-PIPED_WIDTH = 120
 _STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 _COLUMNS = {"peak": "peak_allocated_bytes", "cached": "cached_bytes", "non-torch": "non_torch_bytes"}
 
 
 def print_summaries(jobs: Sequence[Document], *, stderr: bool) -> None:
-    console = Console(stderr=stderr, highlight=False)
-    if not console.is_terminal:
-        console.width = PIPED_WIDTH
     for job in jobs:
-        console.print()
-        for part in summary(job):
-            console.print(part)
+        show(["", *summary(job)], stderr=stderr, piped_width=LOG_WIDTH)
 
 
 def summary(job: Document) -> Iterator[RenderableType]:
     ranks = job["ranks"]
-    yield _text(_heading(job), "bold")
+    yield text(_heading(job), "bold")
     shown = sorted(sorted(ranks, key=_fullness)[:ROW_LIMIT], key=lambda rank: rank["rank"])
     yield _table(shown)
     if len(shown) < len(ranks):
-        yield _text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
-    yield from map(_text, _remarks(job))
+        yield text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
+    yield from map(text, _remarks(job))
     yield from _alerts(job)
     yield from post_mortem(job)
 
 
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+def ranks_seen(seen: int, world_size: int | None) -> str:
+    return f"{seen} of {world_size} ranks" if seen < (world_size or 0) else count(seen, "rank")
 
 
 def _heading(job: Document) -> str:
-    seen, world_size = len(job["ranks"]), job["world_size"] or 0
-    facts = [job["program"], f"{seen} of {world_size} ranks" if seen < world_size else count(seen, "rank")]
+    facts = [job["program"], ranks_seen(len(job["ranks"]), job["world_size"])]
     if steps := max((rank["steps"] or 0 for rank in job["ranks"]), default=0):
         facts.append(count(steps, "step"))
     facts.append(duration(job["ended_at"] - job["started_at"]) if job["ended_at"] else "still running")
@@ -70,14 +61,18 @@ def _table(ranks: Sequence[Document]) -> Table:
         columns["on card"] = "process_bytes"
     if any(rank["gpu_uuid"] is None for rank in ranks):
         columns["host RAM"] = "host_bytes"
-    places = {"rank": "rank", "stage": "pp_stage"} | ({"node": "node"} if len({r["node"] for r in ranks}) > 1 else {})
+    places = {"rank": "rank"}
+    if any(rank["pp_stage"] is not None for rank in ranks):
+        places["stage"] = "pp_stage"
+    if len({rank["node"] for rank in ranks}) > 1:
+        places["node"] = "node"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for title in (*places, *columns):
         table.add_column(title, justify="right")
     for rank in ranks:
         table.add_row(
-            *(_text("-" if rank[key] is None else str(rank[key])) for key in places.values()),
-            *(_text("-" if rank[key] is None else size(rank[key])) for key in columns.values()),
+            *(text(rank[key]) for key in places.values()),
+            *(text(size_or_none(rank[key])) for key in columns.values()),
         )
     return table
 
@@ -119,16 +114,14 @@ def _fullest(ranks: Sequence[Document]) -> str:
 def _alerts(job: Document) -> Iterator[RenderableType]:
     alerts = job["alerts"]
     if not alerts:
-        yield _text("No alerts.")
+        yield text("No alerts.")
         return
     table = Table.grid(padding=(0, 2))
     for justify in ("right", "left", "left"):
         table.add_column(justify=justify, no_wrap=True)
     table.add_column(overflow="fold")
     for alert in alerts[-ALERT_LIMIT:]:
-        when = _text(duration(max(0, alert["fired_at"] - job["started_at"])), "dim")
-        table.add_row(
-            when, _text(alert["severity"], _STYLES[alert["severity"]]), alert["name"], _text(alert["summary"])
-        )
-    yield _text("Alerts:" if len(alerts) <= ALERT_LIMIT else f"The last {ALERT_LIMIT} of {len(alerts)} alerts:", "bold")
+        when = text(duration(max(0, alert["fired_at"] - job["started_at"])), "dim")
+        table.add_row(when, text(alert["severity"], _STYLES[alert["severity"]]), alert["name"], text(alert["summary"]))
+    yield text("Alerts:" if len(alerts) <= ALERT_LIMIT else f"The last {ALERT_LIMIT} of {len(alerts)} alerts:", "bold")
     yield Padding.indent(table, 2)

@@ -1,4 +1,4 @@
-"""What the views of past jobs share."""
+"""Text and tables for the views, and their printing."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,16 +8,17 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rankmem_cli.views.plain import printable
+from rankmem_cli.views.plain import encodable, printable
 from rankmem_collector.analysis.wording import size
 
-PIPED_WIDTH = 500  # no name is folded where a script may read it
+LOG_WIDTH = 120
+_UNFOLDED_WIDTH = 500  # no name is folded where a script may read it
+_ASCII = str.maketrans("█×", "#x")
 
 
 def text(value: object, style: str = "") -> Text:
-    encoding = sys.stdout.encoding or "utf-8"
-    shown = "-" if value is None else printable(str(value))
-    return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
+    """Escaped before it is laid out, so that columns stay in line."""
+    return Text(encodable("-" if value is None else printable(str(value)), sys.stdout and sys.stdout.encoding), style)
 
 
 def size_or_none(size_bytes: int | None) -> str | None:
@@ -34,9 +35,13 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]], *, words: int
     return result
 
 
-def show(parts: Iterable[RenderableType]) -> None:
-    console = Console(highlight=False)
+def show(parts: Iterable[RenderableType], *, stderr: bool = False, piped_width: int = _UNFOLDED_WIDTH) -> None:
+    console = Console(stderr=stderr, highlight=False)
     if not console.is_terminal:
-        console.width = PIPED_WIDTH
-    for part in parts:
-        console.print(part)
+        console.width = piped_width
+    with console.capture() as captured:
+        for part in parts:
+            console.print(part)
+    shown = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())  # rich pads every cell
+    console.file.write(encodable(shown.translate(_ASCII) if console.options.ascii_only else shown, console.encoding))
+    console.file.flush()
