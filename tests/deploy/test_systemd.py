@@ -104,6 +104,7 @@ def test_an_installation_from_its_first_day_to_its_last(machine, host):
     machine.check(*INSTALL_ALL, "--node", "gpu-7", "--label", "cluster=north")
     assert all(machine.show(service, "UnitFileState") == "enabled" for service in SERVICES)
     assert machine.check("env", "-i", "/opt/rankmem/slurm/task-prolog") == "export PYTHONPATH=/opt/rankmem/probe"
+    assert machine.check("rankmem", "probe-dir", user="ann") == "/opt/rankmem/probe"
     asks_for_tokens_that_only_its_own_can_read(machine)
     changes_nothing_when_repeated(machine)
     upgrades_under_a_job_and_keeps_edits(machine)
@@ -272,6 +273,7 @@ def takes_certificates_and_their_renewal(machine, certificates):
         return (certificates.folder / "collector.pem").read_text() in shown
 
     running = install()
+    assert "taking reports on 0.0.0.0:19470;" in machine.output()
     machine.metrics = machine.metrics.replace("http", "https")
     machine.systemctl("restart", "prometheus")
     assert readers_of(machine, "collector.key") == {"rankmem-collector"}
