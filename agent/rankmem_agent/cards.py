@@ -10,6 +10,7 @@ import time
 
 from google.protobuf.message import DecodeError
 
+from rankmem_agent.waiting import at_most
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Cards
 
@@ -34,14 +35,14 @@ class CardSource:
         self._latest = _STARTING
         self._paused = False
 
-    async def read(self) -> Cards | None:
+    async def read(self, *, afresh: bool = False) -> Cards | None:
         """None when NVML is only slow. A late answer is dropped, since the ranks' samples no longer go with it."""
         if self._reading is not None and self._reading.done():
             self._settle(self._reading.result())
         if self._reading is None and not self._paused and time.monotonic() >= self._restart_at:
             self._asked_at = time.monotonic()
             self._waiting_since = self._waiting_since or self._asked_at
-            self._reading = asyncio.create_task(self._ask())
+            self._reading = asyncio.create_task(self._ask(afresh))
             # A driver that is always slow is waited for, or none of its answers would ever count.
             patience_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
             await asyncio.wait([self._reading], timeout=patience_seconds)
@@ -87,8 +88,7 @@ class CardSource:
             self._reading.cancel()
         self._kill()
         if self._child is not None:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._child.communicate(), 1)
+            await at_most(1, self._child.communicate())
 
     def _has_child(self) -> bool:
         starting = self._reading is not None and not self._reading.done()
@@ -101,12 +101,12 @@ class CardSource:
             self._restart_at = time.monotonic() + _RESTART_SECONDS.get(cards.state, 0)
         return cards
 
-    async def _ask(self) -> Cards:
+    async def _ask(self, afresh: bool) -> Cards:
         try:
             if self._child is None or self._child.returncode is not None:
                 self._child = await _start_child()
             assert self._child.stdin and self._child.stdout
-            self._child.stdin.write(b"?")
+            self._child.stdin.write(b"!" if afresh else b"?")
             length = int.from_bytes(await self._child.stdout.readexactly(4), "big")
             cards = Cards.FromString(await self._child.stdout.readexactly(length))
             self._took_seconds = time.monotonic() - self._asked_at
@@ -130,6 +130,8 @@ async def _start_child() -> asyncio.subprocess.Process:
         "-m",
         "rankmem_agent.nvml",
         cwd="/",  # -m would import from the working folder first
+        # It imports from where we do, in our order. Our own PYTHONPATH may be a job's, and would come first.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.DEVNULL,

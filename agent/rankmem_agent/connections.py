@@ -38,10 +38,11 @@ def open_connections() -> list[Connection]:
     inodes = {inode: descriptor for descriptor in _descriptors() if (inode := _socket_inode(descriptor))}
     for inode in _by_inode.keys() - inodes.keys():
         del _by_inode[inode]
-    lifetime_of = functools.cache(Lifetime)  # a flood has one PID
-    for inode, descriptor in inodes.items():
-        if inode not in _by_inode:
-            _by_inode[inode] = _examine(descriptor, inode, lifetime_of)
+    if len(inodes) > len(_by_inode):
+        lifetime_of = functools.cache(Lifetime)  # a flood has one PID
+        for inode, descriptor in inodes.items():
+            if inode not in _by_inode:
+                _by_inode[inode] = _examine(descriptor, inode, lifetime_of)
     return [connection for connection in _by_inode.values() if connection]
 
 
@@ -51,9 +52,12 @@ def connection_limit(wanted: int) -> int:
 
 def shed(limit: int) -> list[int]:
     """Hangs up on each user's newest connections beyond `limit`, and returns the uid of each."""
+    connections = open_connections()
+    if len(connections) <= limit:
+        return []
     counts: Counter[int] = Counter()
     uids = []
-    for connection in open_connections():
+    for connection in connections:
         counts[connection.uid] += 1
         if counts[connection.uid] > limit and _socket_inode(connection.descriptor) == connection.inode:
             with contextlib.suppress(OSError), _borrowed(connection.descriptor) as borrowed:

@@ -54,7 +54,7 @@ def in_host_pid_namespace() -> bool:
 
 async def _administrator(context: Any) -> str:
     peer = peers.identify(context)
-    if not peer.HasField("uid") or peer.uid not in (0, os.geteuid()):
+    if peers.uid_of(peer) not in (0, os.geteuid()):
         reason = "only root or the agent's own user may pause or resume it"
         await context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
     return peer.user

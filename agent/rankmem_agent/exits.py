@@ -19,11 +19,11 @@ class Lifetime:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._existed, self._started = _exists(pid), _started(pid)
+        self._existed, self._started = _exists(pid), procfs.started(pid)
 
     def goes_on(self) -> bool:
         """With /proc hidden, or no descriptor left to read it with, the PID has to be believed."""
-        started = _started(self.pid)
+        started = procfs.started(self.pid)
         is_another = started and self._started and started != self._started
         return self._existed and not is_another and _exists(self.pid)
 
@@ -69,11 +69,6 @@ def _exists(pid: int) -> bool:
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True
-
-
-def _started(pid: int) -> bytes | None:
-    stat = procfs.stat(pid)
-    return stat[procfs.STARTED] if stat else None
 
 
 def _status_of_zombie(pid: int, stat: list[bytes]) -> int | None:

@@ -1,23 +1,20 @@
-"""Host memory and processes."""
+"""Host memory and processes. What moves is read each cycle; a survey, now and then, finds out what there is to read."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Set
+from dataclasses import dataclass, field
 
 import psutil
 
 from rankmem_agent import peers, procfs, unprobed
-from rankmem_agent.cgroups import Cgroups, kills_in
+from rankmem_agent.cgroups import Cgroups, Limit, kills_in
 from rankmem_agent.model.kills import NODE_COUNTER
-from rankmem_proto.v1.machine_pb2 import HostMemory
-from rankmem_proto.v1.observation_pb2 import HostProcess
+from rankmem_proto.v1.observation_pb2 import HostProcess, Observation
 
-CHILDREN_SECONDS = 5.0
+SURVEY_SECONDS = 5.0
 CHILDREN_CPU_SHARE = 0.002  # measuring children walks their page tables, so it is done less often where that is slow
 COUNTER_SECONDS = 15.0  # a counter of kills is read for this long after the last of its processes has gone
 
@@ -27,8 +24,8 @@ class _Known:
     started: bytes
     constants: HostProcess
     cgroup: str | None
-    kill_counters: list[Path]
-    own_bytes: int = 0
+    kill_counters: list[str]
+    limits: list[Limit] = field(default_factory=list)
     children_bytes: int = 0
 
 
@@ -38,45 +35,61 @@ class HostSource:
         self._cgroups = cgroups
         self._known: dict[int, _Known] = {}
         self._tree = procfs.ProcessTree()
-        self._children_due = 0.0
-        self._counters_until: dict[Path, float] = {}
+        self._survey_due = self._children_due = 0.0
+        self._limits: set[Limit] = set()
+        self._counters: dict[str, tuple[str, float]] = {}  # by file: its name, and until when it is read
 
-    def read(self, pids: Iterable[int]) -> tuple[HostMemory, list[HostProcess]]:
+    def needs_survey(self, pids: Set[int]) -> bool:
+        return pids != self._known.keys() or time.monotonic() >= self._survey_due
+
+    def survey(self, pids: Set[int]) -> None:
+        """Finds out who the processes are, and their limits and children. It can block on one that is stuck."""
+        now, before = time.monotonic(), self._known
         self._known = {pid: known for pid in pids if (known := self._know(pid))}
-        if self._known and time.monotonic() >= self._children_due:
-            self._measure_children()
-        limits = {path: self._cgroups.tightest(path) for path in {k.cgroup for k in self._known.values()} if path}
-        processes = []
+
+        limits = {path: self._cgroups.limits(path) for path in {known.cgroup for known in self._known.values()}}
+        self._limits = set().union(*limits.values())
         for known in self._known.values():
-            process = HostProcess(cgroup=limits.get(known.cgroup or ""))
-            process.MergeFrom(known.constants)
-            if known.own_bytes:  # a dying process reads 0
-                process.host_bytes = known.own_bytes + known.children_bytes
-            processes.append(process)
-        memory = psutil.virtual_memory()
-        return HostMemory(limit_bytes=memory.total, available_bytes=memory.available), processes
+            known.limits = limits[known.cgroup]
 
-    def oom_kills(self) -> dict[str, int]:
-        """The OOM killer's victims so far: on the node, and in the cgroups of the processes that were read lately."""
-        now = time.monotonic()
-        wanted = [counter for known in self._known.values() for counter in known.kill_counters]
-        self._counters_until = {counter: until for counter, until in self._counters_until.items() if until > now}
-        self._counters_until |= dict.fromkeys([*wanted, self._cgroups.node_kill_counter], now + COUNTER_SECONDS)
-        counts = {counter: kills_in(counter) for counter in self._counters_until}
-        return {self._name(counter): number for counter, number in counts.items() if number is not None}
+        wanted = {file for known in (*before.values(), *self._known.values()) for file in known.kill_counters}
+        self._counters = {file: (name, until) for file, (name, until) in self._counters.items() if until > now}
+        for file in (*wanted, self._cgroups.node_kill_counter):
+            self._counters[file] = self._name(file), now + COUNTER_SECONDS
 
-    def _name(self, counter: Path) -> str:
-        return NODE_COUNTER if counter == self._cgroups.node_kill_counter else _short_name(counter)
+        if self._known and now >= self._children_due:
+            self._children_due = now + max(SURVEY_SECONDS, self._measure_children() / CHILDREN_CPU_SHARE)
+        self._survey_due = now + SURVEY_SECONDS
+
+    def read(self) -> Observation:
+        """The host's part of an observation, for the processes of the last survey."""
+        observation = Observation(host=procfs.node_memory())
+        memories = {limit: memory for limit in self._limits if (memory := limit.read()) is not None}
+        for pid, known in self._known.items():
+            if (own_bytes := procfs.resident_bytes(pid)) is None:
+                continue
+            process = observation.processes.add()
+            process.CopyFrom(known.constants)
+            if own_bytes:
+                process.host_bytes = own_bytes + known.children_bytes
+            if limited := [memories[limit] for limit in known.limits if limit in memories]:
+                process.cgroup.CopyFrom(min(limited, key=lambda memory: memory.available_bytes))
+        for file, (name, _) in self._counters.items():
+            if (kills := kills_in(file)) is not None:
+                observation.oom_kills[name] = kills
+        return observation
+
+    def _name(self, counter: str) -> str:
+        """Short, since every observation repeats it."""
+        if counter == self._cgroups.node_kill_counter:
+            return NODE_COUNTER
+        return hashlib.blake2s(os.fsencode(counter), digest_size=6).hexdigest()
 
     def _know(self, pid: int) -> _Known | None:
-        known, stat = self._known.get(pid), procfs.stat(pid)
-        if not stat:
+        known, started = self._known.get(pid), procfs.started(pid)
+        if started is None:
             return None
-        if known is None or known.started != stat[procfs.STARTED]:
-            known = self._meet(pid, stat[procfs.STARTED])
-        if known is not None:
-            known.own_bytes = int(stat[procfs.RESIDENT_PAGES]) * procfs.PAGE_BYTES
-        return known
+        return known if known is not None and known.started == started else self._meet(pid, started)
 
     def _meet(self, pid: int, started: bytes) -> _Known | None:
         try:
@@ -97,7 +110,8 @@ class HostSource:
             return None
         return _Known(started, constants, cgroup, kill_counters)
 
-    def _measure_children(self) -> None:
+    def _measure_children(self) -> float:
+        """Returns the seconds of CPU that it took."""
         started = time.thread_time()
         children = self._tree.children()
         for pid, known in self._known.items():
@@ -105,15 +119,7 @@ class HostSource:
             for member in family:  # Lightning's first rank is the parent of the others
                 family.extend(child for child in children.pop(member, []) if child not in self._known)
             known.children_bytes = sum(map(_own_bytes, family[1:]))
-        self._children_due = time.monotonic() + max(
-            CHILDREN_SECONDS, (time.thread_time() - started) / CHILDREN_CPU_SHARE
-        )
-
-
-@functools.lru_cache(maxsize=1024)
-def _short_name(counter: Path) -> str:
-    """Every observation repeats it."""
-    return hashlib.blake2s(bytes(counter), digest_size=6).hexdigest()
+        return time.thread_time() - started
 
 
 def _own_bytes(pid: int) -> int:

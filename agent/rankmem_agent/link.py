@@ -64,8 +64,8 @@ class Link:
         call = rpc.caller(channel, rpc.COLLECTOR_SERVICE, "Report")(metadata=self.member.metadata(self._trust))
         reader, writer = asyncio.create_task(self._read(call)), asyncio.create_task(self._write(call))
         try:
-            while not (self._sent and time.monotonic() - self._waiting_since > ANSWER_SECONDS):
-                if (await asyncio.wait([reader], timeout=1))[0]:
+            while (patience_seconds := ANSWER_SECONDS - self._waited_seconds()) > 0:
+                if (await asyncio.wait([reader], timeout=patience_seconds))[0]:
                     if not reader.cancelled():  # grpcio cancels a call by itself when a write fails
                         reader.result()
                     return
@@ -73,6 +73,9 @@ class Link:
             for each in (reader, writer, call):
                 each.cancel()
             await asyncio.gather(reader, writer, return_exceptions=True)
+
+    def _waited_seconds(self) -> float:
+        return time.monotonic() - self._waiting_since if self._sent else 0.0
 
     async def _read(self, call: Any) -> None:
         async for message in call:
@@ -95,7 +98,7 @@ class Link:
     async def _send(self, call: Any, entry: Entry) -> None:
         report = sharding.share(entry.report, self.member.key, self._backlog.collectors)
         report.age_seconds = entry.age_seconds
-        for rank in report.ranks:
+        for rank in report.ranks if entry.receipts.jobs else ():
             rank.announced = rank.identity.job_id in entry.receipts.jobs
         if not self._sent:
             self._waiting_since = time.monotonic()
@@ -109,6 +112,8 @@ class Link:
         self.is_down, self._trouble, self._retry_seconds, self._waiting_since = False, "", RETRY_SECONDS, now
         while self._storing and now - self._storing[0][1] >= STORING_SECONDS:
             self._backlog.delivered(self._storing.popleft()[0], key)
+        if len(self._sent) >= WINDOW:
+            self.added.set()
         while self._sent:
             entry, processes = self._sent.popleft()
             entry.acknowledged.add(key)
@@ -120,7 +125,6 @@ class Link:
                 is_current = entry.age_seconds < CURRENT_SECONDS
                 self.risks = {process: message.risks.get(process) for process in processes if is_current}
                 break
-        self.added.set()
         self._on_change()
 
     def _ended_with(self, error: grpc.aio.AioRpcError) -> None:

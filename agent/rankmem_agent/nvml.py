@@ -1,35 +1,61 @@
 """The one gateway to NVML. It runs as a child process, because a sick driver can block a call for ever.
 
-For each byte on its standard input it writes one length-prefixed `Cards` message. It exits when NVML cannot start or
-the driver has changed under it, since only a new process loads the new library.
+For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing be
+carried over from the last. It exits when NVML cannot start or the driver has changed under it, since only a new process
+loads the new library.
 """
 
 import contextlib
+import os
 import struct
 import sys
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
 
+LIST_SECONDS = 10.0  # between lists of the processes on a card whose memory stands still
+
 _PID_LIMIT = 1 << 22
 _FORBIDDEN = (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_OPERATING_SYSTEM)  # by a device cgroup
 _NEEDS_A_NEW_PROCESS = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+class _Steady(NamedTuple):
+    """A card with at most one process on it. While its memory stands still, so does that process's."""
+
+    handle: Any
+    card: Card
+    until: float
+
+    def still_holds(self) -> bool:
+        try:
+            used_bytes = pynvml.nvmlDeviceGetMemoryInfo(self.handle, version=pynvml.nvmlMemory_v2).used
+        except pynvml.NVMLError:
+            return False
+        return used_bytes == self.card.used_bytes and all(
+            os.access(f"/proc/{each.pid}", os.F_OK) for each in self.card.holders
+        )
 
 
 class Nvml:
     def __init__(self) -> None:
         pynvml.nvmlInit()
         self._known: dict[int, tuple[Any, Card]] = {}
+        self._steady: dict[int, _Steady] = {}
 
-    def read(self) -> Cards:
+    def read(self, *, afresh: bool) -> Cards:
+        """Listing processes takes the driver's lock for milliseconds, so it is skipped where it can tell no news."""
+        if afresh:
+            self._steady.clear()
         cards, errors = Cards(), []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                cards.cards.extend([_measured(handle, constants) for handle, constants in self._units(index)])
+                cards.cards.extend(self._units(index))
             except pynvml.NVMLError as error:
                 if error.value in _NEEDS_A_NEW_PROCESS:
                     raise
@@ -40,14 +66,22 @@ class Nvml:
         cards.state = machine_pb2.NVML_STATE_FAILED if errors and not cards.cards else machine_pb2.NVML_STATE_OK
         return cards
 
-    def _units(self, index: int) -> list[tuple[Any, Card]]:
+    def _units(self, index: int) -> list[Card]:
         """What processes take memory from: the card, or else each of its MIG instances."""
+        steady = self._steady.get(index)
+        if steady is not None and time.monotonic() < steady.until and steady.still_holds():
+            return [steady.card]
+        self._steady.pop(index, None)
         if index not in self._known:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             self._known[index] = handle, _constants(handle, index)
-        handle, card = self._known[index]
-        # Instances are looked up afresh, since their handles are reused when they are made anew.
-        return [(each, _constants(each, index, card.uuid)) for each in _instances(handle)] or [(handle, card)]
+        handle, constants = self._known[index]
+        if instances := _instances(handle):  # looked up each time, since their handles are reused when made anew
+            return [_measured(each, _constants(each, index, constants.uuid)) for each in instances]
+        card = _measured(handle, constants)
+        if card.HasField("driver_bytes") and len(card.holders) <= 1 and not (card.changing or card.holders_incomplete):
+            self._steady[index] = _Steady(handle, card, time.monotonic() + LIST_SECONDS)
+        return [card]
 
 
 def _constants(handle: Any, index: int, parent_uuid: str = "") -> Card:
@@ -121,10 +155,10 @@ def _listed(handle: Any, kind: str) -> list[Any] | None:
 
 def main() -> None:
     nvml = None
-    while sys.stdin.buffer.read(1):
+    while request := sys.stdin.buffer.read(1):
         try:
             nvml = nvml or Nvml()
-            cards = nvml.read()
+            cards = nvml.read(afresh=request == b"!")
         except pynvml.NVMLError as error:
             absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
             cards = Cards(state=machine_pb2.NVML_STATE_ABSENT if absent else machine_pb2.NVML_STATE_FAILED)

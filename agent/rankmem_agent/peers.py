@@ -22,6 +22,10 @@ def identify(context: Any) -> Peer:
     return Peer(pid=pid, uid=connection.uid, user=user_name(connection.uid))
 
 
+def uid_of(peer: Peer) -> int | None:
+    return peer.uid if peer.HasField("uid") else None
+
+
 def proven_connection(metadata: Any) -> Connection | None:
     secret = dict(metadata or ()).get(PROOF_KEY)
     return _only_connection(proof_name(secret)) if secret else None

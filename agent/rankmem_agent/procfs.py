@@ -1,14 +1,17 @@
 """The kernel's files that are read every cycle. psutil and pathlib cost several times what the kernel does."""
 
 import os
+import re
 from collections import defaultdict
-from pathlib import Path
 
-STATE, PARENT, THREADS, STARTED, RESIDENT_PAGES, WAIT_STATUS = 0, 1, 17, 19, 21, 49  # in what `stat` returns
-PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+from rankmem_proto.v1.machine_pb2 import HostMemory
+
+STATE, PARENT, THREADS, _STARTED, WAIT_STATUS = 0, 1, 17, 19, 49  # in what `stat` returns
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_MEMORY = re.compile(rb"MemTotal: +(\d+) kB.*?MemAvailable: +(\d+) kB", re.DOTALL)
 
 
-def read(path: str | Path) -> bytes:
+def read(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         content = b""
@@ -25,6 +28,25 @@ def stat(pid: int) -> list[bytes]:
         return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except OSError:
         return []
+
+
+def started(pid: int) -> bytes | None:
+    """Tells apart the processes that have had one PID."""
+    fields = stat(pid)
+    return fields[_STARTED] if fields else None
+
+
+def resident_bytes(pid: int) -> int | None:
+    """None once the process has gone; 0 while it is dying."""
+    try:
+        return int(read(f"/proc/{pid}/statm").split()[1]) * _PAGE_BYTES
+    except OSError:
+        return None
+
+
+def node_memory() -> HostMemory | None:
+    found = _MEMORY.match(read("/proc/meminfo"))
+    return HostMemory(limit_bytes=int(found[1]) << 10, available_bytes=int(found[2]) << 10) if found else None
 
 
 class ProcessTree:

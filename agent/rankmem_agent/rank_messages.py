@@ -1,5 +1,6 @@
 """What the agent accepts from a rank. Any user can reach the socket, so nothing is taken on trust."""
 
+import functools
 import math
 
 from google.protobuf.message import Message
@@ -53,6 +54,11 @@ def _check_census(census: Census) -> None:
 
 def _check_texts(*messages: Message) -> None:
     for message in messages:
-        for field, value in message.ListFields():
-            if isinstance(value, str) and len(value) > TEXT_LIMIT:
-                raise RefusedError(f"{field.name} is longer than {TEXT_LIMIT} characters")
+        for name in _text_fields(type(message)):
+            if len(getattr(message, name)) > TEXT_LIMIT:
+                raise RefusedError(f"{name} is longer than {TEXT_LIMIT} characters")
+
+
+@functools.cache
+def _text_fields(kind: type[Message]) -> list[str]:
+    return [field.name for field in kind.DESCRIPTOR.fields if isinstance(getattr(kind(), field.name), str)]

@@ -17,6 +17,7 @@ from rankmem_agent.holdings import Holdings
 from rankmem_agent.quotas import Limits, OverLimitError, Quotas, User
 from rankmem_agent.rank_messages import RefusedError, check
 from rankmem_agent.streams import Process, Stream
+from rankmem_agent.waiting import at_most, set_within
 from rankmem_proto import rpc
 from rankmem_proto.v1.observation_pb2 import Departure, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import AgentMessage, Identity, Poll, RankMessage, Risk
@@ -41,6 +42,8 @@ class RankService:
         self.urgent = asyncio.Event()  # something happened that should not wait for the next cycle
         self._processes: dict[str, Process] = {}
         self._events: list[RankEvent] = []
+        self._asked: set[Process] = set()  # polled, and yet to answer
+        self._poll_ended = asyncio.Event()
         self._cycle_ended = asyncio.Event()
         self._next_cycle_ended = asyncio.Event()
         self._shedding: asyncio.Task[None] | None = None
@@ -66,14 +69,14 @@ class RankService:
 
     async def poll(self, *, only_reserving: bool = False) -> list[RankEvent]:
         """Asks the ranks for samples, and returns all that has come since the last call."""
-        asked = []
+        self._asked.clear()
         for process in self._processes.values():
             if process.outbox and process.outbox.empty() and (process.reserving or not only_reserving):
-                process.answered.clear()
                 process.outbox.put_nowait(_POLL)
-                asked.append(process)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(streams.all_answered(asked), POLL_WAIT_SECONDS)
+                self._asked.add(process)
+        if self._asked:
+            self._poll_ended.clear()
+            await set_within(self._poll_ended, POLL_WAIT_SECONDS)
         events, self._events = self._events, []
         return events
 
@@ -90,7 +93,8 @@ class RankService:
             task.cancel()
 
     async def _watch(self, requests: AsyncIterator[bytes], context: Any) -> None:
-        stream = Stream(peers.identify(context))
+        peer = peers.identify(context)
+        stream = Stream(peer, peers.uid_of(peer))
         writer = asyncio.create_task(streams.write_all(stream.outbox, context))
         try:
             with self._holdings.stream(stream.user):
@@ -105,7 +109,7 @@ class RankService:
         finally:
             if (process := stream.process) is not None and process.outbox is stream.outbox:
                 process.outbox = None
-                process.answered.set()
+                self._answered(process)
                 process.stream_changed.set()
             try:
                 await asyncio.wait_for(stream.outbox.join(), LAST_WORDS_SECONDS)
@@ -160,9 +164,14 @@ class RankService:
         if kind == "sample":
             reserved = [(card.reserved_bytes, card.reserved_turnover_bytes) for card in message.sample.allocators]
             process.reserving, process.reserved = reserved != process.reserved, reserved
-            process.answered.set()
+            self._answered(process)
         process.said_goodbye |= kind == "goodbye"
         process.messages += 1
+
+    def _answered(self, process: Process) -> None:
+        self._asked.discard(process)
+        if not self._asked:
+            self._poll_ended.set()
 
     def _shed(self) -> bool:
         limit = connections.connection_limit(self.quotas.limits.connections)
@@ -197,8 +206,7 @@ class RankService:
         exited = asyncio.create_task(exit_of(process.peer.pid)) if process.peer.pid else None
         try:
             await asyncio.wait([task for task in (abandoned, exited) if task], return_when=asyncio.FIRST_COMPLETED)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(streams.stream_closed(process), LAST_WORDS_SECONDS)
+            await at_most(LAST_WORDS_SECONDS, streams.stream_closed(process))
             status = exited.result() if exited and exited.done() else None
         finally:
             abandoned.cancel()

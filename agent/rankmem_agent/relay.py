@@ -34,14 +34,14 @@ def query_relay(uplink: Uplink) -> grpc.GenericRpcHandler:
 
     def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:
         async def forward(request: Any, context: Any) -> Any:
-            peer = peers.identify(context)
+            uid = peers.uid_of(peers.identify(context))
             if method not in OPEN_TO_ALL:
-                if not peer.HasField("uid"):
+                if uid is None:
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the agent cannot tell which user is asking")
-                if peer.uid != 0:
-                    request.uid = peer.uid
+                if uid != 0:
+                    request.uid = uid
             try:
-                return await ask(peer.uid if peer.HasField("uid") else None, method, request)
+                return await ask(uid, method, request)
             except UnreachableError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"the agent cannot reach its collector: {error}")
 

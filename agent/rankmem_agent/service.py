@@ -22,6 +22,7 @@ from rankmem_agent.rank_service import RankService
 from rankmem_agent.relay import query_relay
 from rankmem_agent.spool import Spool
 from rankmem_agent.uplink import Uplink
+from rankmem_agent.waiting import at_most
 from rankmem_proto import channels
 from rankmem_proto.address import Address, SetupError, look_up
 from rankmem_proto.members import Directory, Resolver
@@ -91,8 +92,7 @@ async def linked_agent(
         stack.push_async_callback(asyncio.wait, [sending])
         stack.callback(sending.cancel)
         yield Agent(node, uplink)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(uplink.drained(), FLUSH_SECONDS)
+        await at_most(FLUSH_SECONDS, uplink.drained())
 
 
 def _spool(data_dir: Path, node: str) -> Spool | None:

@@ -27,6 +27,8 @@ def node_owners(node: str, collectors: Keys) -> Keys:
 
 
 def all_owners(report: NodeReport, collectors: Keys) -> Keys:
+    if len(collectors) <= REPLICAS:
+        return collectors
     jobs = {rank.identity.job_id for rank in report.ranks}
     return node_owners(report.node, collectors).union(*(job_owners(job, collectors) for job in jobs))
 
@@ -35,6 +37,8 @@ def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
     """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
     part = NodeReport()
     part.CopyFrom(report)
+    if len(collectors) <= REPLICAS:
+        return part
     for index, rank in reversed(list(enumerate(report.ranks))):
         if collector not in job_owners(rank.identity.job_id, collectors):
             del part.ranks[index]

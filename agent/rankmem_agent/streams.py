@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from rankmem_agent.quotas import User
+from rankmem_agent.waiting import at_most
 from rankmem_proto.v1.observation_pb2 import Peer
 from rankmem_proto.v1.rank_pb2 import AgentMessage
 
@@ -17,13 +18,12 @@ OUTBOX_LIMIT = 1024
 Outbox = asyncio.Queue[AgentMessage]
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
     id: str
     peer: Peer
     outbox: Outbox | None = None  # None between streams
     stream_changed: asyncio.Event = field(default_factory=asyncio.Event)
-    answered: asyncio.Event = field(default_factory=asyncio.Event)
     messages: int = 0  # in this cycle
     said_goodbye: bool = False
     risk_id: str | None = None  # the last that was sent on this stream
@@ -34,18 +34,14 @@ class Process:
 @dataclass
 class Stream:
     peer: Peer
+    user: User
     outbox: Outbox = field(default_factory=lambda: asyncio.Queue(OUTBOX_LIMIT))
     process: Process | None = None  # until its Identity has been accepted
-
-    @property
-    def user(self) -> User:
-        return self.peer.uid if self.peer.HasField("uid") else None
 
 
 async def acknowledge(outbox: Outbox, ack_id: int, read: asyncio.Event, hold_seconds: float) -> None:
     # The job stands still until it is acknowledged, so NVML gets to see the card exactly as the rank did.
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(read.wait(), hold_seconds)
+    await at_most(hold_seconds, read.wait())
     with contextlib.suppress(asyncio.QueueFull):  # it has stopped reading
         outbox.put_nowait(AgentMessage(ack_id=ack_id))
 
@@ -56,11 +52,6 @@ async def write_all(outbox: Outbox, context: Any) -> None:
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the reader sees the stream end
             await context.write(message)
         outbox.task_done()
-
-
-async def all_answered(processes: list[Process]) -> None:
-    for process in processes:
-        await process.answered.wait()
 
 
 async def stream_closed(process: Process) -> None:

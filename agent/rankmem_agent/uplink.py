@@ -1,7 +1,6 @@
 """The agent's way to its collectors: a link to each, one backlog, and one voice towards the ranks."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from rankmem_agent.backlog import Backlog
 from rankmem_agent.link import Link
 from rankmem_agent.spool import Spool
 from rankmem_agent.threads import in_own_thread
+from rankmem_agent.waiting import at_most
 from rankmem_proto.members import Directory, Member
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.collector_pb2 import NodeReport
@@ -52,9 +52,8 @@ class Uplink:
             while True:
                 self._follow(await in_own_thread(self._directory.members))
                 await asyncio.sleep(ANXIOUS_LOOK_UP_SECONDS)
-                with contextlib.suppress(asyncio.TimeoutError):
-                    one_is_down = self._until(lambda: any(link.is_down for link, _ in self._links.values()))
-                    await asyncio.wait_for(one_is_down, LOOK_UP_SECONDS - ANXIOUS_LOOK_UP_SECONDS)
+                one_is_down = self._until(lambda: any(link.is_down for link, _ in self._links.values()))
+                await at_most(LOOK_UP_SECONDS - ANXIOUS_LOOK_UP_SECONDS, one_is_down)
         finally:
             tasks = [task for _, task in self._links.values()]
             for task in tasks:

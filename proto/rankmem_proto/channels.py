@@ -27,6 +27,10 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # a large job's report
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_REPORTING_OPTIONS = [
+    ("grpc.http2.bdp_probe", 0),  # each answer would be followed by a ping, and that by its own answer
+    ("grpc.enable_retries", 0),  # the agent sends again by itself, so grpcio need keep no copies
+]
 
 
 def unix_target(path: str | os.PathLike[str]) -> str:
@@ -36,8 +40,9 @@ def unix_target(path: str | os.PathLike[str]) -> str:
 def async_channel(target: str, tls: Pems | None = None, name: str = "") -> grpc.aio.Channel:
     """`name` is the one that the server's certificate must have."""
     if tls is None:
-        return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
-    return grpc.aio.secure_channel(target, *_secured(tls, name))
+        return grpc.aio.insecure_channel(target, [*_CHANNEL_OPTIONS, *_REPORTING_OPTIONS])
+    credentials, options = _secured(tls, name)
+    return grpc.aio.secure_channel(target, credentials, [*options, *_REPORTING_OPTIONS])
 
 
 def blocking_channel(target: str, tls: Pems | None = None, name: str = "") -> grpc.Channel:

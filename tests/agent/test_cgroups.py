@@ -33,8 +33,7 @@ class Machine:
             (self._root / name).mkdir(parents=True)
             self.limit(name, None, 0)
         self._write_counts()
-        self.cgroups = Cgroups(self._proc, folder / "cgroup")
-        self._source, self._model = HostSource("node", self.cgroups), NodeModel("node")
+        self._source, self._model = HostSource("node", Cgroups(self._proc, folder / "cgroup")), NodeModel("node")
 
     def limit(self, name, limit_bytes, usage_bytes, page_cache_bytes=0):
         if self.version == 2:
@@ -60,10 +59,15 @@ class Machine:
 
     def observe(self, *events, seconds=1, alive=True):
         self._seconds += seconds
-        _, processes = self._source.read([PID] if alive else [])
-        observation = Observation(monotonic_seconds=self._seconds, before_cards=events, processes=processes)
-        observation.oom_kills.update(self._source.oom_kills())
+        if events:
+            self._source.survey({PID} if alive else set())
+        observation = Observation(monotonic_seconds=self._seconds, before_cards=events)
+        observation.MergeFrom(self._source.read())
         return self._model.report(observation)
+
+    def tightest(self):
+        rank = self.observe().ranks[0]
+        return (rank.cgroup.limit_bytes, rank.cgroup.available_bytes) if rank.HasField("cgroup") else None
 
     def kills_after(self, **statuses):
         """What is made of these ranks' ends, which come in this order."""
@@ -90,12 +94,20 @@ def machine(request, tmp_path):
 
 
 def test_the_tightest_limit_may_be_an_ancestors_and_page_cache_is_available(machine):
-    path = machine.cgroups.path_of(PID)
-    assert machine.cgroups.tightest(path) is None
+    assert machine.tightest() is None
     machine.limit(TASK, 8 * GIB, GIB)
     machine.limit(JOB, 16 * GIB, 15 * GIB, page_cache_bytes=2 * GIB)
-    memory = machine.cgroups.tightest(path)
-    assert (memory.limit_bytes, memory.available_bytes) == (16 * GIB, 3 * GIB)
+    machine.join("c")
+    assert machine.tightest() == (16 * GIB, 3 * GIB)
+
+
+def test_a_limit_that_has_been_found_is_followed_in_each_cycle(machine):
+    machine.limit(JOB, 16 * GIB, GIB)
+    machine.join("c")
+    machine.limit(JOB, 8 * GIB, 7 * GIB)
+    assert machine.tightest() == (8 * GIB, GIB)
+    machine.limit(JOB, None, 7 * GIB)
+    assert machine.tightest() is None
 
 
 @pytest.mark.parametrize("status", [SIGKILL, None])

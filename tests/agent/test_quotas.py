@@ -45,6 +45,8 @@ class Socket:
         self.service.begin_cycle()
         events = await self.service.poll()
         self.service.end_cycle()
+        await asyncio.sleep(0)  # streams that were held back go on
+        events += await self.service.poll(only_reserving=True)
         self.events += events
         return events
 

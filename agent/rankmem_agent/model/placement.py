@@ -83,7 +83,9 @@ def _largest_held(unclaimed: dict[str, Card], held: dict[str, Holder], parent_uu
 
     The largest allocator then goes with the card or instance where the process holds most.
     """
-    candidates = [uuid for uuid in held if uuid in unclaimed and parent_uuid in ("", _bare(unclaimed[uuid].parent_uuid))]
+    candidates = [
+        uuid for uuid in held if uuid in unclaimed and parent_uuid in ("", _bare(unclaimed[uuid].parent_uuid))
+    ]
     return max(candidates, key=lambda uuid: held[uuid].used_bytes, default=None)
 
 
