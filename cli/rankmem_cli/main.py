@@ -1,5 +1,6 @@
 """The group of commands. A command's module is loaded only when it is asked for, which keeps `run` quick to start."""
 
+import errno
 import importlib
 import os
 import sys
@@ -53,8 +54,18 @@ def main() -> None:
     except click.Abort:
         sys.exit(130)
     except BrokenPipeError:  # such as `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         sys.exit(141)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _drop_output()
+        _fail(f"cannot write: {error.strerror}", 1)
+
+
+def _drop_output() -> None:
+    """Or Python would try again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str, status: int) -> None:

@@ -87,6 +87,11 @@ def test_a_variable_is_blamed_only_when_it_is_set(env, named):
     assert f"Invalid value for {named}: 'x'" in result.output
 
 
+def test_output_to_a_full_disk(bare_host):
+    result = bare_host.finish("sh", "-c", '"$0" jobs > /dev/full', RANKMEM)
+    assert (result.returncode, result.stderr) == (1, "rankmem: cannot write: No space left on device\n")
+
+
 def test_a_job_that_cannot_be_run_ends_as_in_a_shell(bare_host):
     for command, status, reason in (
         ("./missing", 127, "not found"),
