@@ -1,1 +1,1 @@
-"""Makes the JSON in grafana/dashboards. Run `python -m grafana.generator` from the top of the checkout."""
+"""Makes the JSON in grafana/dashboards. `make dashboards` runs it."""

@@ -2,10 +2,8 @@
 
 from grafana.generator.page import Panel, page
 from grafana.generator.panels import AGO, BYTES, COUNT, SECONDS, Column, figure, graph, listing
-from grafana.generator.queries import ALERTS, LINES, ROWS, highest, lowest
+from grafana.generator.queries import ALERTS, ETA, HEADROOM, JOB_INFO, LINES, ROWS, SAMPLE_AGE, highest, lowest
 
-HEADROOM = "job_id:rankmem_rank_headroom_bytes:min"
-ETA = "job_id:rankmem_rank_oom_eta_seconds:min"
 UNUSED = "job_id:rankmem_rank_unused_bytes:sum"
 RANKS = "max by (job_id) (rankmem_job_ranks)"
 OWNER = ["job_id", "user", "program"]
@@ -16,7 +14,7 @@ def build() -> str:
 
 
 def _owned(jobs: str) -> str:
-    return f"{jobs} * on (job_id) group_left (user, program) job_id:rankmem_job_info:one"
+    return f"{jobs} * on (job_id) group_left (user, program) {JOB_INFO}"
 
 
 def _now() -> list[Panel]:
@@ -88,7 +86,7 @@ def _health() -> list[Panel]:
     def each_collector(counter: str) -> str:
         return f"sum by (instance) (rate(rankmem_collector_{counter}_total[$__rate_interval]))"
 
-    age = "min by (node) (rankmem_node_sample_age_seconds)"
+    age = f"min by (node) ({SAMPLE_AGE})"
     return [
         graph(
             "Collectors",

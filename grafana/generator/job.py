@@ -2,7 +2,7 @@
 
 from grafana.generator.page import UIDS, Panel, chosen, page, picker
 from grafana.generator.panels import BYTES, COUNT, SECONDS, SHARE, Column, bars, figure, graph, listing
-from grafana.generator.queries import ALERTS, LINES, ROWS, highest, least, lowest
+from grafana.generator.queries import ALERTS, ETA, HEADROOM, LINES, ROWS, highest, least, lowest
 
 JOB = chosen("job_id")
 ON_CARD = "rank, node, gpu_uuid"
@@ -28,14 +28,14 @@ def _now() -> list[Panel]:
         figure(
             "Least headroom",
             "What the tightest rank could still get at its peak. It is an upper bound.",
-            _of_job("job_id:rankmem_rank_headroom_bytes:min"),
+            _of_job(HEADROOM),
             BYTES,
             empty="unknown",
         ),
         figure(
             "Time left",
             "Until the first rank runs out, if its trend holds.",
-            _of_job("job_id:rankmem_rank_oom_eta_seconds:min"),
+            _of_job(ETA),
             SECONDS,
             empty="no trend",
         ),

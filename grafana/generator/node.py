@@ -2,15 +2,15 @@
 
 from grafana.generator.page import UIDS, Panel, chosen, page, picker
 from grafana.generator.panels import BYTES, COUNT, SECONDS, Column, bars, figure, graph, listing
+from grafana.generator.queries import JOB_INFO, SAMPLE_AGE
 
 NODE = chosen("node")
-AGE = "rankmem_node_sample_age_seconds"
 CARDS = f"max by (gpu_uuid, gpu_index, model) (rankmem_gpu_info{{{NODE}}})"
 
 
 def build() -> str:
     rows = {"Now": _now(), "Cards": _cards()}
-    return page("Node", UIDS["node"], rows, variable=picker("node", "Node", AGE), alerts=NODE)
+    return page("Node", UIDS["node"], rows, variable=picker("node", "Node", SAMPLE_AGE), alerts=NODE)
 
 
 def _by_card(metric: str, matcher: str = "") -> str:
@@ -27,7 +27,7 @@ def _now() -> list[Panel]:
         figure(
             "Last report",
             "How long ago the agent was heard. After 15 s the other panels go blank, rather than look idle.",
-            f"min({AGE}{{{NODE}}})",
+            f"min({SAMPLE_AGE}{{{NODE}}})",
             SECONDS,
             empty="never",
         ),
@@ -53,7 +53,7 @@ def _cards() -> list[Panel]:
         folded = f"{fold} by (job_id, rank, gpu_uuid) (rankmem_rank_{name}_bytes{{{NODE}}})"
         return f"{folded} * on (gpu_uuid) group_left (gpu_index) {CARDS}"
 
-    owned = f"{by_rank('max', 'process')} * on (job_id) group_left (user) job_id:rankmem_job_info:one"
+    owned = f"{by_rank('max', 'process')} * on (job_id) group_left (user) {JOB_INFO}"
     return [
         bars(
             "What fills each card",

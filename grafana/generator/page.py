@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from grafana.generator.queries import ALERTS
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.cog.builder import Builder
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -63,7 +64,7 @@ def page(
     if variable is not None:
         board.with_variable(variable)
     if alerts is not None:
-        loud = f'job_id_alert:rankmem_alert:loudest{{{alerts}, severity!="info"}}'
+        loud = f'{ALERTS}{{{alerts}, severity!="info"}}'
         board.annotation(dashboard.AnnotationQuery().name("Alerts").datasource(DATASOURCE).icon_color("red").expr(loud))
     for heading, panels in rows.items():
         board.with_row(dashboard.Row(heading))

@@ -34,8 +34,8 @@ class Column(NamedTuple):
     unit: str = COUNT
 
 
-def figure(title: str, reading: str, query: str, unit: str, *, empty: str = "none", width: int = 6) -> Panel:
-    panel: stat.Panel = _titled(stat.Panel(), title, reading, unit, width, height=4)
+def figure(title: str, reading: str, query: str, unit: str, *, empty: str = "none") -> Panel:
+    panel: stat.Panel = _titled(stat.Panel(), title, reading, unit, width=6, height=4)
     return (
         panel.with_target(_target(0, query).instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
@@ -66,9 +66,9 @@ def graph(
     return panel
 
 
-def bars(title: str, reading: str, label: str, parts: Mapping[str, str], *, empty: str, width: int = 12) -> Panel:
+def bars(title: str, reading: str, label: str, parts: Mapping[str, str], *, empty: str) -> Panel:
     """A stack of `parts`, in bytes, for each value of a label that holds a number."""
-    panel: barchart.Panel = _titled(barchart.Panel(), title, reading, BYTES, width)
+    panel: barchart.Panel = _titled(barchart.Panel(), title, reading, BYTES, width=12)
     _join(panel, [label], [Column(name, query) for name, query in parts.items()])
     axis = HEADINGS[label]
     # Sorted as numbers, or 10 would come before 2; the axis then wants text again.

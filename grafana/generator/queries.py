@@ -4,6 +4,10 @@ LINES = 10  # on one graph, however large the job or the fleet
 ROWS = 50
 
 ALERTS = "job_id_alert:rankmem_alert:loudest"
+HEADROOM = "job_id:rankmem_rank_headroom_bytes:min"
+ETA = "job_id:rankmem_rank_oom_eta_seconds:min"
+JOB_INFO = "job_id:rankmem_job_info:one"
+SAMPLE_AGE = "rankmem_node_sample_age_seconds"
 
 
 def highest(series: str, by: str) -> str:
@@ -16,6 +20,7 @@ def lowest(series: str, by: str) -> str:
 
 
 def least(series: str, by: str, number: int) -> str:
+    """Only the choice, to join other series on."""
     return _extreme("bottomk", "min", series, by, number)
 
 
