@@ -21,7 +21,8 @@ agent:
   priorityClassName: ""
   mig:
     monitor: false # let it watch every MIG instance; NVIDIA's runtime asks SYS_ADMIN for that
-  privileged: false # where the runtime refuses the above, or there is none
+  # Where the runtime refuses the above, or there is none. Under cgroup v2, only this shows it pods' memory limits.
+  privileged: false
   supplementalGroups: [] # where /dev/nvidia* is limited to a group
   resources:
     requests: {cpu: 50m, memory: 128Mi}

@@ -17,14 +17,14 @@ tests:
           - exp_labels: {job: rankmem, instance: a, severity: warning}
             exp_annotations:
               summary: Collector a cannot be scraped, though another can.
-              runbook: docs/deployment.md#rankmemcollectordown
+              runbook: docs/runbook.md#rankmemcollectordown
       - eval_time: 10m
         alertname: RankmemCollectorDown
         exp_alerts: &none
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No collector can be scraped, so Prometheus sees no job.
-              runbook: docs/deployment.md#rankmemcollectordown
+              runbook: docs/runbook.md#rankmemcollectordown
 
   - name: no target at all is critical too
     alert_rule_test:
@@ -45,7 +45,7 @@ tests:
           - exp_labels: {node: gone, severity: warning}
             exp_annotations:
               summary: Node gone has sent nothing for 5m 0s.
-              runbook: docs/deployment.md#rankmemnodesilent
+              runbook: docs/runbook.md#rankmemnodesilent
 
   - name: NVML that keeps getting stuck or stays failed fires; a hiccup, a late driver and no driver do not
     interval: 30s
@@ -63,7 +63,7 @@ tests:
           - exp_labels: {node: hung, severity: warning}
             exp_annotations:
               summary: A call into the NVIDIA driver on hung has not returned.
-              runbook: docs/deployment.md#rankmemnvmlstuck
+              runbook: docs/runbook.md#rankmemnvmlstuck
       - {eval_time: 4m, alertname: RankmemNvmlFailed, exp_alerts: []}
       - eval_time: 6m
         alertname: RankmemNvmlFailed
@@ -71,7 +71,7 @@ tests:
           - exp_labels: {node: broken, severity: warning}
             exp_annotations:
               summary: NVML on broken is installed but does not work.
-              runbook: docs/deployment.md#rankmemnvmlfailed
+              runbook: docs/runbook.md#rankmemnvmlfailed
 
   - name: a paused node pages no one, even if its driver was stuck or failed until the pause
     interval: 30s
@@ -109,7 +109,7 @@ tests:
           - exp_labels: {node: broken, severity: warning}
             exp_annotations:
               summary: The driver on broken cannot read 2 of its cards.
-              runbook: docs/deployment.md#rankmemgpulost
+              runbook: docs/runbook.md#rankmemgpulost
 
   - name: pushes that keep failing fire, and one failure does not
     interval: 10s
@@ -123,7 +123,7 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: Collector a cannot push to an Alertmanager, so jobs' alerts may page no one.
-              runbook: docs/deployment.md#rankmempushesfailing
+              runbook: docs/runbook.md#rankmempushesfailing
 
   - name: history that stays unwritable fires, and a disk that was full for a while does not
     interval: 1m
@@ -137,4 +137,4 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: Collector a cannot store finished jobs.
-              runbook: docs/deployment.md#rankmemhistoryunwritable
+              runbook: docs/runbook.md#rankmemhistoryunwritable
