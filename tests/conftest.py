@@ -1,9 +1,12 @@
+import compileall
+import contextlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.host import Host
+from support.alertmanager import Webhook
+from support.host import TESTS, Host
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +16,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's cards instead of gpusim")
+
+
+def pytest_sessionstart(session):
+    """Where PYTHONDONTWRITEBYTECODE is set, each of the hundreds of commands that tests start would compile itself."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("probe", "proto", "agent", "collector", "cli"):
+            compileall.compile_dir(TESTS.parent / folder, quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,3 +57,9 @@ def host(hosts):
 def bare_host(hosts):
     """A host with no NVIDIA driver."""
     return hosts(gpus=0)
+
+
+@pytest.fixture
+def webhook():
+    with contextlib.ExitStack() as stack:
+        yield Webhook(stack)

@@ -78,11 +78,8 @@ class Node:
 
 @pytest.fixture(scope="module")
 def shared_node():
-    host = Host("node", real_gpu=False, gpus=4)
-    try:
+    with Host("node", real_gpu=False, gpus=4) as host:
         yield Node(host)
-    finally:
-        host.close()
 
 
 @pytest.fixture

@@ -13,12 +13,11 @@ import pytest
 from rankmem_agent import peers
 from rankmem_proto.local_socket import PROOF_KEY, proof_name
 from support.cards import holder
-from support.host import PROGRAMS, PYTHON, RANKMEM, Collector, fetch
-from support.programs import require
+from support.host import HOLLOW, PROGRAMS, PYTHON, RANKMEM, Collector, fetch
+from support.programs import require, require_root
 from support.rank import MIB, Rank
 from support.reports import has_ended, job_when
 
-HOLLOW = PROGRAMS / "hollow_torch"
 STAY = "import rankmem, torch, sys; rankmem.attach(); sys.exit(int(input()))"
 OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -26,8 +25,7 @@ OWN_PIDS = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 @pytest.fixture
 def namespaces():
     require("unshare", "nsenter")
-    if os.geteuid() != 0:
-        pytest.skip("only root can make namespaces")
+    require_root("make namespaces")
 
 
 def probed(host, job_id, *launcher, rank=0):

@@ -37,11 +37,8 @@ class Node:
 
 @pytest.fixture(scope="module")
 def node():
-    host = Host("node", real_gpu=False, gpus=0)
-    try:
+    with Host("node", real_gpu=False, gpus=0) as host:
         yield Node(host)
-    finally:
-        host.close()
 
 
 def exchange(target, method, messages):

@@ -2,18 +2,10 @@
 
 import psutil
 
-from support.host import PYTHON
+from support.cards import holder
 from support.rank import MIB, Rank
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
-
-HOLD_TWO_GIB = """
-import ctypes, signal
-cuda = ctypes.CDLL(None)
-cuda.cudaSetDevice(3)
-cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(2 << 30))
-signal.pause()
-"""
 
 
 def wait_for_nvml(collector, state):
@@ -46,15 +38,15 @@ def test_with_no_nvml_it_reports_host_memory_and_then_the_allocator(bare_host):
 def test_with_no_probe_it_reports_cards_and_processes(host):
     collector = host.collector()
     agent = host.agent(collector)
-    holder = host.start(PYTHON, "-c", HOLD_TWO_GIB, env={"RANKMEM_JOB_ID": "job"})
+    holding = holder(host, card=3, mib=2048, env={"RANKMEM_JOB_ID": "job"})
     agent.says("reporting 8 cards and their processes; no probe is connected")
 
     [shown] = job_when(collector, bool)["ranks"]
-    assert (shown["pid"], shown["probed"], shown["gpu_index"]) == (holder.pid, False, 3)
+    assert (shown["pid"], shown["probed"], shown["gpu_index"]) == (holding.pid, False, 3)
     assert (shown["process_bytes"], shown["peak_allocated_bytes"]) == ((2048 + 416) * MIB, None)
     assert sorted(each.value for each in collector.series("rankmem_gpu_used_bytes")) == [0] * 7 + [(2048 + 416) * MIB]
-    holder.kill()
-    holder.wait()
+    holding.kill()
+    holding.wait()
     job_when(collector, has_ended)
 
 

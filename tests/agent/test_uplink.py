@@ -1,6 +1,5 @@
 """Reports wait in the agent while the collector is away."""
 
-import asyncio
 import signal
 
 from rankmem_agent import backlog
@@ -12,13 +11,14 @@ from rankmem_proto.v1 import collector_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 from rankmem_proto.v1.query_pb2 import JobsRequest
 from rankmem_proto.v1.rank_pb2 import Identity, Oom
-from support.programs import free_port
+from support.programs import free_address, free_port
 from support.rank import Rank
 from support.reports import has_ended, job_when, outcomes
+from support.waiting import run_to_its_end
 
 
 def test_a_job_that_dies_while_the_collector_restarts_is_reported_with_each_oom_once(bare_host):
-    first = bare_host.collector()
+    first = bare_host.collector(listen=free_address())
     agent = bare_host.agent(first)
     rank = Rank(bare_host, rank=0)
     rank.hold(mib=100)
@@ -29,6 +29,7 @@ def test_a_job_that_dies_while_the_collector_restarts_is_reported_with_each_oom_
     rank.step()
     rank.oom(mib=2)
     first.process.kill()
+    first.process.wait()
     agent.says("cannot reach the collector")
     rank.exit(1)
     second = bare_host.collector(listen=first.target)
@@ -54,10 +55,10 @@ def delivered_late(reports):
             for each in reports:
                 agent.uplink.send(each)
             async with running_collector(CollectorSettings(address, ANY_LOCAL_PORT)) as collector:
-                await asyncio.wait_for(agent.uplink.drained(), 90)
+                await agent.uplink.drained()
                 return find_jobs(collector.fleet, JobsRequest())
 
-    [job] = asyncio.run(deliver())
+    [job] = run_to_its_end(deliver())
     return job
 
 

@@ -1,60 +1,15 @@
 """A leak's warning reaches a real Alertmanager's webhook, and the job itself, before the job dies."""
 
-import http.server
 import json
 import re
-import threading
-import time
 
 import pytest
 
+from support.alertmanager import start_alertmanager
 from support.host import PROGRAMS, RANKMEM, TESTS, fetch, torchrun
-from support.programs import free_port, require
+from support.programs import free_address
 from support.rank import Rank
 from support.waiting import wait_for
-
-
-class Webhook(http.server.ThreadingHTTPServer):
-    def __init__(self):
-        self.received = received = []
-
-        class Handler(http.server.BaseHTTPRequestHandler):
-            def do_POST(self):
-                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                received.extend(
-                    {**alert, "received_at": time.time(), "receiver": self.path} for alert in body["alerts"]
-                )
-                self.send_response(200)
-                self.end_headers()
-
-            def log_message(self, *args):
-                pass
-
-        super().__init__(("127.0.0.1", 0), Handler)
-
-    def alerts(self, name, status):
-        return [each for each in self.received if (each["labels"]["alertname"], each["status"]) == (name, status)]
-
-
-@pytest.fixture
-def webhook():
-    with Webhook() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def start_alertmanager(host, webhook, port=None):
-    """With the shipped route, except that it looks for resolved alerts more often."""
-    require("prometheus-alertmanager")
-    address = f"127.0.0.1:{port or free_port()}"
-    route = (TESTS.parent / "deploy/alertmanager/alertmanager.yml").read_text()
-    route = re.sub(r"group_interval: \w+", "group_interval: 1s", route)
-    config = host.folder / f"alertmanager-{address}.yml"
-    config.write_text(route.replace("127.0.0.1:5001", f"127.0.0.1:{webhook.server_port}"))
-    flags = [f"--config.file={config}", f"--storage.path={config}.data", f"--web.listen-address={address}"]
-    host.start("prometheus-alertmanager", *flags, "--cluster.listen-address=").says("Listening on")
-    return f"http://{address}"
 
 
 @pytest.mark.gpu
@@ -99,8 +54,8 @@ def test_a_leak_pages_before_the_job_dies_and_resolves_afterwards(host, webhook)
 
 
 def test_every_peer_is_told_though_one_is_down_and_the_owner_is_paged(bare_host, webhook):
-    late_port = free_port()
-    peers = [f"http://127.0.0.1:{late_port}", start_alertmanager(bare_host, webhook)]
+    late_address = free_address()
+    peers = [f"http://{late_address}", start_alertmanager(bare_host, webhook)]
     collector = bare_host.collector(env={"RANKMEM_ALERTMANAGER": " ".join(peers)})
     bare_host.agent(collector)
     rank = Rank(bare_host, account="example-account")
@@ -109,9 +64,9 @@ def test_every_peer_is_told_though_one_is_down_and_the_owner_is_paged(bare_host,
 
     (page,) = wait_for(lambda: webhook.alerts("OutOfMemory", "firing"), "a page")
     assert page["receiver"] == "/example-team"
-    collector.process.says(f"cannot push alerts to Alertmanager at 127.0.0.1:{late_port}")
+    collector.process.says(f"cannot push alerts to Alertmanager at {late_address}")
     assert collector.series("rankmem_collector_push_failures_total")[0].value > 0
-    late = start_alertmanager(bare_host, webhook, late_port)
+    late = start_alertmanager(bare_host, webhook, late_address)
     wait_for(lambda: "OutOfMemory" in fetch(f"{late}/api/v2/alerts"), "the late peer to be told")
 
 

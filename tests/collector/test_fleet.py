@@ -4,7 +4,6 @@ import itertools
 import subprocess
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.query import find_jobs
@@ -15,7 +14,7 @@ from rankmem_proto.v1.machine_pb2 import Card, Cards
 from rankmem_proto.v1.query_pb2 import JobsRequest
 from rankmem_proto.v1.rank_pb2 import Allocator, Identity, Oom
 from support.programs import require
-from support.scrape import scrape_text
+from support.scrape import scrape_text, scraped_samples
 
 GIB = 1 << 30
 FATAL = OomEvent(oom=Oom(id="oom", at=5), outcome=collector_pb2.OUTCOME_FATAL)
@@ -47,7 +46,7 @@ class Cluster:
         return scrape_text(self.fleet)
 
     def series(self, name="", **labels):
-        samples = (each for family in text_string_to_metric_families(self.scrape()) for each in family.samples)
+        samples = scraped_samples(self.fleet)
         return [each for each in samples if each.name.startswith(name) and labels.items() <= each.labels.items()]
 
     def ranks(self, *keys):

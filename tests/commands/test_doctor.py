@@ -15,7 +15,7 @@ from rankmem_proto.v1.control_pb2 import AgentStatus
 from support.cards import set_conditions
 from support.certificates import Certificates
 from support.host import PROGRAMS, PYTHON, RANKMEM, Collector
-from support.programs import free_port, require
+from support.programs import free_address, require, require_root
 
 CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "collector", "clock", "certificates"]
 
@@ -47,13 +47,14 @@ def test_a_sound_node_passes_and_then_each_link_that_breaks_is_named(host):
 
     host.finish(RANKMEM, "pause")
     host.socket.chmod(0o660)
-    found = doctor(host, "--collector", f"{collector.target},127.0.0.1:{free_port()}")
+    found = doctor(host, "--collector", f"{collector.target},{free_address()}")
     assert found["nvml"].startswith("warning: the agent is paused")
     assert f"chmod o+w {host.socket}" in found["socket"]
     assert [line.partition(":")[0] for line in found["collector"].splitlines()] == ["ok", "failed", "failed"]
     assert "it may need TLS" in found["collector"] and "does not answer" in found["collector"]
 
     collector.process.kill()
+    collector.process.wait()
     result = host.finish(RANKMEM, "doctor", "--python", PYTHON)
     assert result.returncode == 1
     assert "\nfailed  collector      the agent cannot reach its collector" in result.stdout
@@ -78,8 +79,7 @@ def test_with_no_agent_it_reads_nvml_itself_and_does_not_hang(host, condition, c
 
 def test_an_agent_in_a_pid_namespace_and_a_collector_whose_clock_is_off(bare_host):
     require("unshare")
-    if os.geteuid() != 0:
-        pytest.skip("only root can make namespaces")
+    require_root("make namespaces")
     (shift := bare_host.folder / "shift").write_text("-3630")
     ports = "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"
     collector = Collector(bare_host.start(PYTHON, PROGRAMS / "shifted_clock.py", shift, "collector", *ports))

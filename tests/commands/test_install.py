@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.host import PROGRAMS, PYTHON, TESTS
+from support.host import HOLLOW, PYTHON, TESTS
 from support.programs import require
 
 CHECKOUT = TESTS.parent
@@ -45,5 +45,5 @@ def test_the_demo_and_the_probe_work_when_installed(bare_host, source):
 
     code = "import threading, torch; print(threading.enumerate()[-1].name)"
     for env, thread in (({}, "MainThread"), ({"RANKMEM_ATTACH": "1"}, "rankmem")):
-        result = bare_host.finish(python, "-c", code, env=env, cwd=PROGRAMS / "hollow_torch")
+        result = bare_host.finish(python, "-c", code, env=env, cwd=HOLLOW)
         assert (result.stdout, result.stderr) == (f"{thread}\n", "")

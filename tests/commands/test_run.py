@@ -1,25 +1,22 @@
 """`rankmem run` stands between a user and a job, and neither can tell."""
 
-import fcntl
 import json
 import os
 import pty
 import re
 import signal
 import subprocess
-import termios
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
-from support.host import PROGRAMS, PYTHON, RANKMEM
-from support.own_collector import METRICS, series_at
+from support.host import HOLLOW, METRICS, PYTHON, RANKMEM, series_at
+from support.programs import free_address
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
 RUN = (RANKMEM, "run", "--")
-HOLLOW = PROGRAMS / "hollow_torch"
 WAITING_RANK = (PYTHON, "-c", "import sys, torch; sys.stdin.read()")
 ECHO_SIGNALS = """
 import signal
@@ -77,8 +74,9 @@ def test_it_dies_of_the_signal_that_killed_the_job_after_writing_the_report(bare
 def test_signals_are_passed_on_one_ctrl_c_arrives_once_and_nothing_is_left_behind(host):
     terminal, its_end = pty.openpty()
     (temporary := host.folder / "tmp").mkdir()
-    how = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
-    run = host.start(*RUN, PYTHON, "-c", ECHO_SIGNALS, env={"TMPDIR": str(temporary)}, stdin=its_end, **how)
+    # With a preexec_fn this process would fork, under the threads that grpcio runs in it.
+    command = "setsid", "--ctty", *RUN, PYTHON, "-c", ECHO_SIGNALS
+    run = host.start(*command, env={"TMPDIR": str(temporary)}, stdin=its_end)
     run.says("ready")
     wait_for(lambda: series_at(run.says(METRICS)[1], "rankmem_gpu_total_bytes"), "NVML to be read")
     family = psutil.Process(run.pid).children(recursive=True)
@@ -172,12 +170,7 @@ def test_with_a_collector_each_node_sees_the_whole_job_and_leaves_no_silent_node
 
 
 def test_a_collector_that_is_down_does_not_hold_the_job_up(bare_host):
-    collector = bare_host.collector()
-    collector.process.kill()
-    collector.process.wait()
-    result, jobs = bare_host.watch(
-        "sh", "-c", "echo ran; exit 3", flags=["--collector", collector.target, "--label=a=b"]
-    )
+    result, jobs = bare_host.watch("sh", "-c", "echo ran; exit 3", flags=["--collector", free_address(), "--label=a=b"])
     assert "has its own settings, so these have no effect: --label\n" in result.stderr
     assert (result.returncode, result.stdout, jobs) == (3, "ran\n", [])
     assert "cannot reach its collector" in result.stderr

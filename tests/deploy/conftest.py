@@ -6,8 +6,5 @@ from support.host import Host
 
 @pytest.fixture(scope="session")
 def scraped():
-    host = Host("demo", real_gpu=False, gpus=0)
-    try:
+    with Host("demo", real_gpu=False, gpus=0) as host:
         yield scrape_a_round(host)
-    finally:
-        host.close()

@@ -8,9 +8,8 @@ import sysconfig
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
-from support.host import TESTS
+from support.host import TESTS, series_in
 from support.programs import require
 from support.waiting import wait_for
 
@@ -103,7 +102,6 @@ class Machine:
         """Waits for a sample above zero in /metrics, and returns its value."""
 
         def found():
-            samples = (s for family in text_string_to_metric_families(self.scrape()) for s in family.samples)
-            return max((s.value for s in samples if s.name == name and labels.items() <= s.labels.items()), default=0)
+            return max((each.value for each in series_in(self.scrape(), name, **labels)), default=0)
 
         return wait_for(found, lambda: f"{name} {labels}; the services said:\n{self.output()}")

@@ -1,11 +1,8 @@
 """A job pages through its collector's push or through Prometheus's rules, and never through both."""
 
-import http.server
-import json
-import threading
-
 import pytest
 
+from support.alertmanager import taking_posts
 from support.prometheus import Prometheus
 from support.rank import Rank
 from support.waiting import wait_for
@@ -16,16 +13,8 @@ def alertmanager():
     """Stands in for one: its URL, and every alert that is posted to it."""
     heard = []
 
-    class Api(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            heard.extend(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Api) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", heard
-        server.shutdown()
+    with taking_posts(lambda path, alerts: heard.extend(alerts)) as address:
+        yield f"http://{address}", heard
 
 
 def test_both_paths_give_the_same_labels_and_only_one_pages_for_a_job(hosts, alertmanager):
@@ -43,7 +32,7 @@ def test_both_paths_give_the_same_labels_and_only_one_pages_for_a_job(hosts, ale
         rank.exit(1)
 
     prometheus.shows('count(count_over_time(job_id_alert:rankmem_alert:loudest{alert="OutOfMemory"}[1m]) > 2) == 2')
-    assert [alert["labels"]["job_id"] for alert in prometheus.firing()] == ["scraped"]
+    assert [alert["labels"]["job_id"] for alert in wait_for(prometheus.firing, "the rule to fire")] == ["scraped"]
     assert prometheus.query('count_over_time(ALERTS{job_id="pushed"}[1h])') == []
 
     wait_for(lambda: {alert["labels"]["job_id"] for alert in heard} == set(nodes), lambda: f"both jobs in {heard}")

@@ -57,14 +57,11 @@ each_variant = pytest.mark.parametrize("values", VARIANTS.values(), ids=VARIANTS
 @pytest.fixture(scope="module")
 def cluster():
     """With the chart installed by the guide's own commands."""
-    host = Host("cluster", real_gpu=False, gpus=0)
-    try:
+    with Host("cluster", real_gpu=False, gpus=0) as host:
         server = ApiServer(host)
         commands = re.search(r"## Install the chart.*?```sh\n(.*?)```", GUIDE, re.DOTALL)[1]
         server.check("env", f"--chdir={CHECKOUT}", "REGISTRY=example.org", "sh", "-ec", commands)
         yield server
-    finally:
-        host.close()
 
 
 def pod_of(objects, kind):
@@ -230,7 +227,7 @@ def test_the_examples_job_reaches_prometheus_through_the_charts_pods(cluster, ba
     [job] = node.shows("job_id:rankmem_job_info:one")
     assert (job["job_id"], job["namespace"]) == ("team.train", "team")
     assert node.shows('rankmem_rank_info{source="probe"}')[0]["node"] == "gpu-7"
-    targets = sorted(node.shows("up == 1"), key=str)
+    targets = sorted(node.shows("up == 1 and on () count(up == 1) >= 2"), key=str)
     assert targets == [{"__name__": "up", "job": "rankmem", "instance": pod} for pod in COLLECTORS]
     probe = collectors["spec"]["containers"][0]["livenessProbe"]["httpGet"]
     assert status_of(node, probe["scheme"], probe["path"]) == 200

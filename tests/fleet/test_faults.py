@@ -9,10 +9,12 @@ import subprocess
 import time
 from types import SimpleNamespace
 
-from alerting.test_delivery import start_alertmanager, webhook  # noqa: F401
 from rankmem_cli.client import Client
+from support.alertmanager import start_alertmanager
 from support.certificates import Certificates
 from support.host import PROGRAMS, PYTHON, RANKMEM
+from support.programs import free_address
+from support.spool import has_spooled_an_exit
 from support.waiting import wait_for
 from support.wires import Wire
 
@@ -35,7 +37,7 @@ class Cluster:
         (config := first.folder / "rankmem.toml").write_text(THRESHOLDS)
         self._flags = [*self.certs.mutual("collector"), "--config", config]
         self._flags += ["--alertmanager", start_alertmanager(first, hook)]
-        self.collectors = [node.collector(*self._flags) for node in self.nodes]
+        self.collectors = [node.collector(*self._flags, listen=free_address()) for node in self.nodes]
         self.wires = [stack.enter_context(Wire(each.target)) for each in self.collectors]
         self.agents, self.everyone = [None] * 3, [each.process for each in self.collectors]
         for index in range(3):
@@ -70,7 +72,7 @@ class Cluster:
                 yield
 
     @contextlib.contextmanager
-    def agent_fault(self, index, fault):
+    def agent_fault(self, index, fault, dying_job_id):
         """One that is to be killed is cut off first, so that it dies with an OOM that only it knows of.
 
         A rank that dies after its agent needs systemd to hold its last words, and is in tests/deploy/test_systemd.py.
@@ -79,7 +81,7 @@ class Cluster:
         with frozen(agent) if fault == "freeze" else cut(self.wires, agent.pid):
             yield
             if fault == "kill":
-                wait_for(lambda: list(self.nodes[index].folder.glob("data/spool-*/*.report")), "the spool")
+                wait_for(lambda: has_spooled_an_exit(self.nodes[index].folder / "data", dying_job_id), "the spool")
                 agent.kill()
                 agent.wait()
                 self.start_agent(index)
@@ -109,7 +111,7 @@ def tell(rank, order):
     return rank.returncode
 
 
-def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(hosts, webhook):  # noqa: F811
+def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(hosts, webhook):
     def pages():
         labels = (each["labels"] for each in webhook.received if each["status"] == "firing")
         return collections.Counter((each["job_id"], each["alertname"], each["severity"]) for each in labels)
@@ -129,7 +131,7 @@ def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(
             wait_for(lambda job=job: pages()[job.id, "OomRisk", "warning"], f"the warning of {job.id}")
             if len(jobs) < len(ROUNDS):  # its warning falls due under the faults of later rounds
                 jobs.append(start_leak(len(jobs)))
-            with cluster.collector_fault(index, fault), cluster.agent_fault(index, fault):
+            with cluster.collector_fault(index, fault), cluster.agent_fault(index, fault, job.id):
                 assert (tell(job.leaker, "die"), tell(job.peer, "finish")) == (1, 0)
                 time.sleep(FAULT_SECONDS)
             wait_for(lambda job=job: pages()[job.id, "OutOfMemory", "critical"], f"the OOM of {job.id}")
@@ -145,7 +147,7 @@ def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(
             return collections.Counter((each["job_id"], each["outcome"]) for each in entries)
 
         expected = {("healthy", "finished"): 2} | {(job.id, "oom"): 2 for job in jobs}
-        wait_for(lambda: outcomes() == expected, lambda: f"each job on two replicas, not {outcomes()}", seconds=60)
+        wait_for(lambda: outcomes() == expected, lambda: f"each job on two replicas, not {outcomes()}")
         for collector in cluster.collectors:
             client = cluster.client(collector)
             for entry in client.entries(None)[0]:

@@ -27,7 +27,7 @@ from support.host import RANKMEM
 from support.programs import free_port
 from support.rank import Rank
 from support.scrape import scraped_samples
-from support.waiting import wait_for
+from support.waiting import run_to_its_end, wait_for
 
 JOBS = [f"job-{number}" for number in range(24)]
 
@@ -136,7 +136,7 @@ def test_jobs_and_nodes_each_have_two_collectors_and_follow_a_name_that_changes(
             shown = [(job["job_id"], len(job["ooms"]), len(job["alerts"])) for job in jobs if job["ooms"]]
             assert sorted(shown) == [(job, 1, 1) for job in sorted(JOBS)]
 
-    asyncio.run(asyncio.wait_for(watch(), 120))
+    run_to_its_end(watch())
 
 
 def test_a_frozen_collector_holds_up_no_command_and_catches_up(bare_host):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rankmem_cli.commands.probe_dir import probe_folder
 from rankmem_proto.address import DEFAULT_SOCKET
-from support.host import PROGRAMS, PYTHON
+from support.host import HOLLOW, PROGRAMS, PYTHON
 from support.prometheus import DEPLOY
 from support.reports import has_ended, job_when
 from support.slurm import Slurm
@@ -21,7 +21,6 @@ from support.waiting import wait_for
 PROLOG = DEPLOY / "slurm/task-prolog"
 INSTALLED_PROLOG, INSTALLED_PROBE, OFF = "/opt/rankmem/slurm/task-prolog", "/opt/rankmem/probe", "/etc/rankmem/off"
 PROBE = str(probe_folder())
-HOLLOW = str(PROGRAMS / "hollow_torch")
 SHOW = "import os, sys, torch; sys.stdout.write(f\"{'rankmem' in sys.modules} {os.environ.get('PYTHONPATH')}\\n\")"
 GIB = 1 << 30
 
@@ -89,7 +88,8 @@ def test_srun_shows_up_as_that_job_with_four_ranks(host):
     slurm = installed(host)
     shutil.copy(PROGRAMS / "slurm_train.py", host.folder / "train.py")
 
-    srun = slurm.start(*slurm.as_user(host.folder), "srun", "-n", "4", "python", "train.py", stdin=subprocess.PIPE)
+    command = "srun", "--quiet", "-n", "4", "python", "train.py"
+    srun = slurm.start(*slurm.as_user(host.folder), *command, stdin=subprocess.PIPE)
     job_when(collector, lambda job: sum(bool(rank["peak_allocated_bytes"]) for rank in job["ranks"]) == 4, "slurm-1.0")
     srun.stdin.close()
 
@@ -130,7 +130,8 @@ def test_jobs_finish_whether_or_not_they_get_the_probe(bare_host):
 def test_a_batch_script_and_its_steps_get_the_probe_once(bare_host):
     slurm = installed(bare_host)
     output = bare_host.folder / "batch.out"
-    script = '#!/bin/sh\npython -c "$SHOW"\nPYTHONPATH=/own srun python -c "$SHOW"\nsrun python -c "$SHOW"\n'
+    step = 'srun --quiet python -c "$SHOW"'  # with no notice that it waits for the step before
+    script = f'#!/bin/sh\npython -c "$SHOW"\nPYTHONPATH=/own {step}\n{step}\n'
     slurm.check(*slurm.as_user(HOLLOW), "sbatch", f"--output={output}", input=script, env={"SHOW": SHOW})
     wait_for(lambda: not slurm.check("squeue", "--noheader"), "the job's end")
     assert output.read_text().splitlines() == [f"True {INSTALLED_PROBE}{rest}" for rest in ("", ":/own", "")]

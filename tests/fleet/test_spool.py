@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import shutil
 import time
 
 import pytest
@@ -24,10 +23,11 @@ from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.v1.collector_pb2 import OUTCOME_CAUGHT, Exit, NodeReport, OomEvent
 from rankmem_proto.v1.rank_pb2 import Oom
 from support.host import RANKMEM
-from support.programs import free_port
+from support.programs import free_address, free_port
 from support.rank import Rank
 from support.reports import has_ended, job_when, outcomes
-from support.waiting import wait_for
+from support.spool import has_spooled_an_exit, spooled
+from support.waiting import run_to_its_end, wait_for
 
 CAUGHT = OomEvent(oom=Oom(id="caught"), outcome=OUTCOME_CAUGHT)
 OF_KIND = {"sample": {}, "caught": {"ooms": [CAUGHT]}, "exit": {"exit": Exit()}, "fatal": {"ooms": [FATAL]}}
@@ -38,12 +38,8 @@ def report(kind, sequence=1, **fields):
     return NodeReport(**{"node": "a", "agent_id": "a", "at": time.time(), **fields}, sequence=sequence, ranks=ranks)
 
 
-def spooled(folder):
-    return list(folder.glob("spool-*/*.report"))
-
-
 def test_an_oom_is_counted_once_across_restarts_of_both_sides(bare_host):
-    data, target = bare_host.folder / "data", f"127.0.0.1:{free_port()}"
+    data, target = bare_host.folder / "data", free_address()
 
     def start_agent():
         agent = bare_host.start(RANKMEM, "agent", "--collector", target, "--no-history")
@@ -57,14 +53,7 @@ def test_an_oom_is_counted_once_across_restarts_of_both_sides(bare_host):
     dying.oom(mib=2)
     dying.exit(1)
 
-    def has_the_exit():
-        copy = bare_host.folder / "copy"
-        shutil.rmtree(copy, ignore_errors=True)
-        shutil.copytree(next(data.glob("spool-*")), copy, ignore=shutil.ignore_patterns("partial"))
-        with contextlib.closing(Spool(copy)) as spool:
-            return any(each.HasField("exit") for found, _ in spool.load() for each in found.ranks)
-
-    wait_for(has_the_exit, "the spool")
+    wait_for(lambda: has_spooled_an_exit(data, "job"), "the spool")
     agent.kill()
     agent.wait()
     (next(data.glob("spool-*")) / "cut-short.report").write_bytes(spooled(data)[0].read_bytes()[:-1])
@@ -103,7 +92,7 @@ def test_an_oom_is_sent_again_to_a_collector_that_died_as_it_took_it():
                     await asyncio.sleep(0.05)
                 return jobs[0].ooms.counts["fatal"]
 
-    assert asyncio.run(asyncio.wait_for(deliver(), 90)) == 1
+    assert run_to_its_end(deliver()) == 1
 
 
 @pytest.mark.parametrize(("receipts", "pages"), [(Receipts(), True), (Receipts({"other:1"}, {"job"}), False)])
@@ -118,7 +107,7 @@ def test_an_old_oom_pages_unless_a_replica_has_paged_for_it(tmp_path, receipts, 
             assert collector.fleet.is_silent("a")  # old figures are not exported as new
             return list(collector.fleet.jobs())
 
-    (job,) = asyncio.run(deliver())
+    (job,) = run_to_its_end(deliver())
     assert (job.ooms.counts["fatal"], bool(job.alerts.firing)) == (1, pages)
 
 
@@ -143,12 +132,12 @@ def test_the_spool_remembers_which_replica_has_an_oom(tmp_path):
 
 def test_an_agent_carries_on_with_no_spool(tmp_path, caplog):
     async def start():
-        async with linked_agent("a", f"127.0.0.1:{free_port()}", data_dir=tmp_path / "file"):
+        async with linked_agent("a", free_address(), data_dir=tmp_path / "file"):
             pass
 
     (tmp_path / "file").touch()
     with caplog.at_level(logging.WARNING):
-        asyncio.run(start())
+        run_to_its_end(start())
     assert "OOMs wait in memory alone" in caplog.text
 
 
@@ -277,4 +266,4 @@ def test_a_report_that_may_have_lain_in_a_buffer_is_taken_only_with_its_true_age
             await agent.uplink.drained()
             return collector.fleet.nodes["a"].report.age_seconds
 
-    assert asyncio.run(deliver()) >= link.RETRY_SECONDS / 2
+    assert run_to_its_end(deliver()) >= link.RETRY_SECONDS / 2

@@ -26,7 +26,7 @@ from rankmem_proto.v1.query_pb2 import JobsRequest
 from support import prometheus
 from support.certificates import Certificates, documented
 from support.host import RANKMEM
-from support.programs import free_port
+from support.programs import free_address
 from support.rank import Rank
 from support.waiting import wait_for
 
@@ -304,7 +304,7 @@ def test_run_guards_its_pages_with_the_token_in_their_address(bare_host):
 
 
 def test_run_is_scraped_with_a_fixed_token_that_neither_the_log_nor_the_job_gets(bare_host, monkeypatch):
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     env = {"RANKMEM_TOKEN": "my-own-token", "RANKMEM_AGENT_TOKEN": "my-own-other"}
     run = bare_host.start(RANKMEM, "run", "--http", address, "--", "sh", "-c", "env; echo started; sleep 300", env=env)
     server = scrapes(bare_host, monkeypatch, f"http://{address}", authorization={"credentials": "my-own-token"})

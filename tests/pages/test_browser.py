@@ -13,8 +13,9 @@ from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.pages.one_file import one_file
 from rankmem_proto.address import Address
 from scenarios.catalogue import recording_of
-from support.host import PROGRAMS, PYTHON, RANKMEM, fetch
-from support.programs import require
+from support.host import HOLLOW, PYTHON, RANKMEM, fetch
+from support.programs import free_address, require
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("chromium")
 expect.set_options(timeout=60_000)
@@ -31,6 +32,7 @@ def browser():
 class Tab:
     def __init__(self, page):
         self.page, self.errors, self.requests, self._allowed = page, [], [], ()
+        page.set_default_timeout(90_000)
         page.on("console", lambda message: self.errors.append(message.text))
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("request", lambda request: self.requests.append(request.url))
@@ -84,14 +86,14 @@ def test_a_leak_is_followed_from_the_list_to_its_rank_and_on_to_its_oom(stage, t
     page.get_by_role("link", name="leak").click()
     expect(page.locator("h1")).to_have_text(re.compile(r"Rank 1 \(gpu-7, GPU 1\) runs out in about \d+ s\."))
     expect(page.locator(".rank-row[aria-current]")).to_contain_text(re.compile(r"rank 1.*OOM in \d+ s"))
-    assert ink(page, "accent") > 500
+    wait_for(lambda: ink(page, "accent") > 500, "the chart")
     with_forecast = ink(page, "warning")
 
     page.get_by_role("link", name="rank 0").focus()
     page.keyboard.press("Enter")
     expect(page.locator(".rank h2")).to_have_text("Rank 0")
     expect(page.locator("#timeline h2")).to_have_text("Rank 0 over time")
-    assert with_forecast > ink(page, "warning") + 100
+    wait_for(lambda: with_forecast > ink(page, "warning") + 100, "the forecast to go")
 
     finish()
     expect(page.locator("h1")).to_contain_text("Rank 1 (gpu-7, GPU 1) ran out of memory in step")
@@ -122,7 +124,8 @@ def test_the_demos_saved_file_works_offline_and_its_bars_are_to_scale(bare_host,
     light = page.evaluate("colour('accent')")
     page.emulate_media(color_scheme="dark")
     page.wait_for_function("() => chart.shape.endsWith(colour('ink'))")
-    assert page.evaluate("colour('accent')") != light and ink(page, "accent") > 500
+    assert page.evaluate("colour('accent')") != light
+    wait_for(lambda: ink(page, "accent") > 500, "the chart in the dark theme")
 
     page.set_viewport_size({"width": 380, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
@@ -133,7 +136,7 @@ def test_run_and_report_save_the_page_of_a_job(bare_host, tab):
     saved, again = bare_host.folder / "run.html", bare_host.folder / "again.html"
     rank = (PYTHON, "-c", "import sys, torch; sys.stdin.read()")
     command = (RANKMEM, "run", "--job-id", "mine", "--report", saved, "--", *rank)
-    run = bare_host.start(*command, cwd=PROGRAMS / "hollow_torch", stdin=subprocess.PIPE)
+    run = bare_host.start(*command, cwd=HOLLOW, stdin=subprocess.PIPE)
     page = tab.open(run.says(r"the page is at (\S+)")[1])
     expect(page.locator("#live a.job")).to_have_text("mine")
     page.goto("about:blank")
@@ -213,10 +216,10 @@ def test_a_job_from_a_release_with_few_keys_is_still_shown(tab, tmp_path):
 
 
 def test_it_says_when_the_collector_is_away_and_recovers(browser, tmp_path):
-    history = HistorySettings(tmp_path)
+    history, http = HistorySettings(tmp_path), Address.parse(free_address())
     with browser.new_context() as context:
         tab = Tab(context.new_page())
-        with Stage(history=history) as first:
+        with Stage(http=http, history=history) as first:
             page = tab.open(f"{first.url}/")
             expect(page.locator("h1")).to_have_text("No jobs yet.")
             page.goto(f"{first.url}/#job=absent")
@@ -226,7 +229,7 @@ def test_it_says_when_the_collector_is_away_and_recovers(browser, tmp_path):
             expect(page.locator("#finished a.job")).to_have_text("pipeline")
         expect(page.get_by_role("alert")).to_contain_text("The collector does not answer")
         expect(page.locator("a.job")).to_have_text("pipeline")
-        with Stage(http=Address.parse(first.url.removeprefix("http://")), history=history):
+        with Stage(http=http, history=history):
             expect(page.get_by_role("alert")).to_have_count(0)
             page.locator("a.job").click()
             expect(page.locator("#timeline h2")).to_have_text("Rank 0 over time")

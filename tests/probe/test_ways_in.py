@@ -7,12 +7,10 @@ import sys
 
 import pytest
 
-from support.host import PROGRAMS, PYTHON, RANKMEM
-from support.own_collector import METRICS, series_at
+from support.host import HOLLOW, METRICS, PYTHON, RANKMEM, series_at
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
-HOLLOW = PROGRAMS / "hollow_torch"
 AS_RANK_5 = {"RANK": "5", "WORLD_SIZE": "6"}
 SHOW_THREADS = "import threading; print(*sorted(thread.name for thread in threading.enumerate()))"
 STAY = "import sys; sys.stdin.read()"

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import secrets
-import time
 from pathlib import Path
 
 from rankmem_agent.cgroups import Cgroups
+from support.waiting import wait_for
 
 
 @contextlib.contextmanager
@@ -19,9 +19,10 @@ def memory_limit(mib):
         (limit if limit.exists() else folder / "memory.max").write_text(str(mib << 20))
         yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(folder)]
     finally:
-        for _ in range(50):  # busy until its last process has gone
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-            if not folder.exists():
-                break
-            time.sleep(0.1)
+        wait_for(lambda: _is_removed(folder), f"the last process in {folder} to go")
+
+
+def _is_removed(folder):
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+    return not folder.exists()

@@ -14,7 +14,7 @@ import click
 
 from rankmem_cli.commands.probe_dir import probe_folder
 from rankmem_cli.main import rankmem
-from support.host import PROGRAMS, TESTS
+from support.host import HOLLOW, TESTS
 from support.programs import require
 
 CHECKOUT = TESTS.parent
@@ -55,7 +55,7 @@ class Engine:
         require("setpriv")
         self.sandbox = sandbox
         borrowed = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib"), "checkout": CHECKOUT}
-        for name, source in (borrowed | {"job": PROGRAMS / "hollow_torch"}).items():
+        for name, source in (borrowed | {"job": HOLLOW}).items():
             sandbox.bind(source, f"/opt/{name}")
         parts = ("probe", "proto", "agent", "collector", "cli")
         path = ":".join([*(f"/opt/checkout/{part}" for part in parts), "/opt/packages"])

@@ -21,8 +21,10 @@ from support.waiting import wait_for
 
 TESTS = Path(__file__).resolve().parents[1]
 JOBS, PROGRAMS = TESTS / "jobs", TESTS / "programs"
+HOLLOW = PROGRAMS / "hollow_torch"
 PYTHON = sys.executable
 RANKMEM = str(Path(PYTHON).with_name("rankmem"))
+METRICS = r"metrics are at (\S+)\n"  # what `rankmem run` prints, with its token
 _NOT_INHERITED = ("RANKMEM_", "GPUSIM_", "SLURM_", "PYTHONPATH", "PYTORCH_", "NOTIFY_SOCKET")
 
 
@@ -77,22 +79,28 @@ class Collector:
         from rankmem_cli.client import Client
         from rankmem_proto.v1.query_pb2 import JobsRequest
 
-        return Client(collector=self.target).jobs(JobsRequest(**wanted), timeout_seconds=30)
+        return Client(collector=self.target).jobs(JobsRequest(**wanted), timeout_seconds=60)
 
     def series(self, name, **labels):
-        return series(self.url, name, **labels)
+        return series_at(f"{self.url}/metrics", name, **labels)
 
 
 def fetch(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as reply:
         return reply.read().decode()
 
 
-def series(url, name, **labels):
+def samples_in(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def series_in(text, name, **labels):
     """The samples of a metric that have these labels."""
-    families = text_string_to_metric_families(fetch(f"{url}/metrics"))
-    samples = (sample for family in families for sample in family.samples)
-    return [sample for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
+    return [sample for sample in samples_in(text) if sample.name == name and labels.items() <= sample.labels.items()]
+
+
+def series_at(metrics_url, name, **labels):
+    return series_in(fetch(metrics_url), name, **labels)
 
 
 class Host:
@@ -108,6 +116,12 @@ class Host:
             self.env |= _gpusim_libraries()
             self.env |= {"GPUSIM_LEDGER": str(self.folder / "ledger"), "GPUSIM_GPUS": str(gpus), "GPUSIM_MIB": str(mib)}
         self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
 
     def needs_cards(self, number):
         if self.real_gpu and (found := subprocess.getoutput("nvidia-smi -L").count("UUID: GPU-")) < number:
@@ -133,8 +147,9 @@ class Host:
     def collector(self, *flags, listen="127.0.0.1:0", http="127.0.0.1:0", **how):
         return Collector(self.start(RANKMEM, "collector", "--listen", listen, "--http", http, *flags, **how))
 
-    def agent(self, collector, *flags, **how):
-        agent = self.start(RANKMEM, "agent", "--collector", collector.target, *flags, **how)
+    def agent(self, collector, *flags, patient=False, **how):
+        rankmem = (PYTHON, PROGRAMS / "patient_agent.py") if patient else (RANKMEM,)
+        agent = self.start(*rankmem, "agent", "--collector", collector.target, *flags, **how)
         agent.says("listening for ranks")
         return agent
 

@@ -85,7 +85,9 @@ class ApiServer(Sandbox):
         wait_for(lambda: self.finish("kubectl", "get", "--raw=/readyz").returncode == 0, lambda: server.output)
         kinds = TESTS / "fleet/operator-kinds.yaml"
         self.check("kubectl", "create", "-f", kinds)
-        self.check("kubectl", "wait", "--for=condition=Established", "--timeout=90s", "-f", kinds)
+        # `kubectl wait` fails on a kind that has no status yet, and one that is established may not be listed yet.
+        listing = "kubectl", "get", "servicemonitors,prometheusrules"
+        wait_for(lambda: self.finish(*listing).returncode == 0, lambda: self.finish(*listing).stderr)
 
     def dry_run(self, objects, *flags):
         stream = "\n".join(map(json.dumps, objects))  # kubectl would check a List itself, in the server's place

@@ -1,9 +1,16 @@
 import contextlib
+import itertools
+import os
 import secrets
 import shutil
 import socket
 
 import pytest
+
+# Below the range that the kernel hands out, and dealt out among xdist's workers.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(20_000 + _WORKER, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+_turns = itertools.count(secrets.randbelow(len(_PORTS)))
 
 
 def require(*programs):
@@ -12,9 +19,18 @@ def require(*programs):
         pytest.skip(f"not installed: {', '.join(missing)} (tests/install-programs installs what it can)")
 
 
+def require_root(for_what):
+    if os.geteuid() != 0:
+        pytest.skip(f"only root can {for_what}")
+
+
 def free_port():
-    """Below the range that the kernel hands out, so that nothing else is given it before it is used."""
+    """One that no other test is given: for a server that starts late or starts again, or one that is never there."""
     while True:
-        port = 20_000 + secrets.randbelow(12_000)
+        port = _PORTS[next(_turns) % len(_PORTS)]
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"

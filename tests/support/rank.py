@@ -36,10 +36,9 @@ class Rank:
 
     def __init__(self, host, *, verified=True, uid=None, **identity):
         if uid is not None:
-            if os.geteuid() != 0:
-                import pytest
+            from support.programs import require_root  # the rank itself loads nothing of the harness
 
-                pytest.skip("only root can play another user")
+            require_root("play another user")
             host.folder.chmod(0o755)
         self.process = host.start(sys.executable, __file__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.pid = self.process.pid

@@ -4,18 +4,16 @@ import contextlib
 import os
 import secrets
 
-import pytest
-
 from rankmem._reporter import METHOD
 from rankmem._transport import Stream
 from rankmem_proto.v1.rank_pb2 import AgentMessage, Identity, RankMessage
+from support.programs import require_root
 
 
 @contextlib.contextmanager
 def as_user(uid):
     """The kernel notes who connects."""
-    if os.geteuid() != 0:
-        pytest.skip("only root can play another user")
+    require_root("play another user")
     os.seteuid(uid)
     try:
         yield

@@ -3,16 +3,14 @@
 import contextlib
 import ctypes
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
 
 import psutil
-import pytest
 
 from support.host import fetch
-from support.programs import require
+from support.programs import require, require_root
 from support.waiting import wait_for
 
 NAME = "sandbox"
@@ -41,8 +39,7 @@ class Sandbox:
 
     def __init__(self, host):
         require("unshare", "nsenter", "ip")
-        if os.geteuid() != 0:
-            pytest.skip("only root can make namespaces")
+        require_root("make namespaces")
         self.host = host
         unshare = host.start(
             "unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec", _SET_UP

@@ -16,6 +16,7 @@ SlurmdSpoolDir=/run/slurmd
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MailProg=/bin/true
+MessageTimeout=60
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 NodeName={NAME} NodeAddr=127.0.0.1 CPUs=4

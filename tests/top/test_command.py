@@ -13,7 +13,7 @@ from pages.stage import Stage, made_up
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto.address import Address
 from support.host import RANKMEM
-from support.programs import require
+from support.programs import free_address, require
 from support.waiting import wait_for
 
 
@@ -52,7 +52,8 @@ def tmux(bare_host):
 
 
 def test_it_follows_a_job_through_a_restart_of_the_collector(tmux):
-    with Stage() as stage:
+    address = Address.parse(free_address())
+    with Stage(listen=address) as stage:
         finish = stage.play("leak", share=0.62)
         stage.hear(made_up("large", 1024, stages=16))
         tmux.run(RANKMEM, "top", "--collector", stage.target)
@@ -65,7 +66,7 @@ def test_it_follows_a_job_through_a_restart_of_the_collector(tmux):
         finish()
         tmux.shows(r"Out of memory: Rank 1(.*\n)+› +1 .* ran out$")
     tmux.shows(r"does not answer\. These figures\s+are\s+\d+\s+s\s+old(.*\n)+.*ran out$")
-    with Stage(listen=Address.parse(stage.target)) as stage:
+    with Stage(listen=address) as stage:
         stage.hear(made_up("later"))
         tmux("send-keys", "Escape")
         tmux.shows(r"1 job running.*\n state.*\n›✓ No alerts +later")
@@ -101,7 +102,7 @@ def test_in_a_terminal_report_saves_the_page_under_a_safe_name(tmux, bare_host):
 
 def test_a_pipe_gets_it_once_through_the_agent(bare_host):
     long_name = "name-" * 30
-    with Stage() as stage:
+    with Stage(listen=Address.parse(free_address())) as stage:
         stage.hear(made_up(long_name, 40, uid=os.getuid(), node="rack"))
         stage.hear(made_up("elsewhere", uid=os.getuid()))
         bare_host.agent(stage)
