@@ -62,7 +62,7 @@ class Nursery:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = host.start(PYTHON, "oom_nursery.py", cwd=PROGRAMS, **pipes)
         self.collector = host.collector()
-        self.agent = host.agent(self.collector)
+        self.agent = host.agent(self.collector, patient=True)
         self._numbers = itertools.count()
 
     def start(self, name, env=None, **arguments):
@@ -75,6 +75,7 @@ class Nursery:
         return Forked(int(pid), env["RANKMEM_JOB_ID"], log, self.collector)
 
     def clear(self):
+        self.agent.send_signal(signal.SIGCONT)
         for child in psutil.Process(self._process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
@@ -83,11 +84,8 @@ class Nursery:
 
 @pytest.fixture(scope="module")
 def _nursery(request):
-    host = Host("node-1", real_gpu=request.config.getoption("--real-gpu"), gpus=4, mib=CARD_MIB)
-    try:
+    with Host("node-1", real_gpu=request.config.getoption("--real-gpu"), gpus=4, mib=CARD_MIB) as host:
         yield Nursery(host)
-    finally:
-        host.close()
 
 
 @pytest.fixture

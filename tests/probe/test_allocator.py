@@ -13,15 +13,14 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def host(request):
-    shared = Host("node", real_gpu=request.config.getoption("--real-gpu"))
-    yield shared
-    shared.close()
+    with Host("node", real_gpu=request.config.getoption("--real-gpu")) as shared:
+        yield shared
 
 
 @pytest.fixture(scope="module")
 def collector(host):
     collector = host.collector()
-    host.agent(collector)
+    host.agent(collector, patient=True)
     return collector
 
 

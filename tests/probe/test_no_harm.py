@@ -81,6 +81,7 @@ def test_a_job_ends_the_same_with_the_agent_absent_well_frozen_killed_or_restart
         agent.send_signal(signal.SIGCONT)
         seen(job_id)
         agent.kill()
+        agent.wait()
 
     def restart(job_id):
         first = host.agent(collector)
@@ -95,7 +96,7 @@ def test_a_job_ends_the_same_with_the_agent_absent_well_frozen_killed_or_restart
     play("stubborn:well", seen)
     play("stubborn:frozen", freeze)
     play("stubborn:frozen-from-the-start", lambda job_id: None)
-    play("stubborn:killed", thaw_and_kill)
+    play("stubborn:frozen-and-killed", thaw_and_kill)
     play("stubborn:restarted", restart)
 
     own = re.compile("stubborn:|.*memory allocation failed with OOM")  # the second is torch's, with the time of day

@@ -11,6 +11,8 @@ import sys
 import torch
 import torch._dynamo  # an optimizer would load it again in each child
 
+from rankmem import _reporter
+
 MIB = 1 << 20
 
 
@@ -149,6 +151,8 @@ def main():
     while job_id := read_line():
         os.environ["RANKMEM_JOB_ID"] = job_id
         if not (child := os.fork()):
+            if "frozen" not in job_id:  # or a job that dies at once would lose what a slow agent had not read
+                _reporter.ACK_WAIT_SECONDS = 60
             globals()[job_id.partition(":")[0]]()
             return
         print(f"{job_id} ended with {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}", flush=True)

@@ -25,7 +25,9 @@ def skip_torchs_slow_teardown():
 import torch._dynamo  # noqa: E402, F401  # every optimizer imports it
 
 import rankmem  # noqa: E402
+from rankmem import _reporter  # noqa: E402
 
+_reporter.ACK_WAIT_SECONDS = 60  # a job here is gone at once, and with it whatever a slow agent had not read
 rankmem.attach()
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for line in sys.stdin:
