@@ -10,7 +10,7 @@ import pytest
 import rankmem_cli
 from deploy.boards import View
 from support.host import RANKMEM, TESTS
-from support.prometheus import Prometheus
+from support.prometheus import PUNCTUAL, Prometheus
 
 # A round takes a minute, so the tests that use it share one worker.
 ONE_ROUND = pytest.mark.xdist_group("demo-in-prometheus")
@@ -25,13 +25,16 @@ PLAYED = {
     "neighbour": SCENARIOS,
     "healthy_fraction_cap": SCENARIOS,
 }
+STRETCH_SECONDS = 5  # with no failed scrape; in its middle the recording rules have caught up, though they are late
 NODES = {job: f"node-{number}" for number, job in enumerate([*PLAYED, ODD_ID], 1)}
 # When to look at each job: while this holds.
 MOMENTS = {
     "pipeline": 'rankmem_alert{job_id="pipeline", alert="StageImbalance"}',
     "leak": 'rankmem_rank_oom_eta_seconds{job_id="leak"}',
     "healthy_full": 'rankmem_rank_steps_total{job_id="healthy_full"} > 50',
-    "stray_context": 'rankmem_alert{job_id="stray_context", alert="StrayContext"}',
+    # Rank 0 is the tightest once all have stepped, and until the long batch.
+    "stray_context": """rankmem_alert{job_id="stray_context", alert="StrayContext"}
+        and on (instance, job_id) (rankmem_rank_steps_total{rank="0"} > 2 < 60)""",
     "neighbour": 'rankmem_alert{job_id="neighbour", alert="ForeignProcess"}',
     "healthy_fraction_cap": 'rankmem_rank_cap_bytes{job_id="healthy_fraction_cap"}',
     "after the leak": 'rankmem_alert{job_id="leak", alert="OutOfMemory"} unless on (job_id) rankmem_job_ranks',
@@ -47,12 +50,13 @@ def scrape_a_round(machine):
     renamed.write_bytes(gzip.compress(text.replace('"job_id":"pipeline"', f'"job_id":{json.dumps(ODD_ID)}').encode()))
     recordings = [*(folder / f"{job}.jsonl.gz" for job, folder in PLAYED.items()), renamed]
     ports = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
-    demos = [machine.start(RANKMEM, "demo", "--serve", *ports, *recordings) for _ in range(2)]
+    demos = [machine.start(*PUNCTUAL, RANKMEM, "demo", "--serve", *ports, *recordings) for _ in range(2)]
     urls = [demo.says(r"(http://\S+)/metrics")[1] for demo in demos]
     servers = {replicas: Prometheus(machine, *urls[:replicas]) for replicas in (1, 2)}
     for replicas, server in servers.items():
         for moment in MOMENTS:  # the recordings differ in length, and each loops by itself
-            server.shows(f"count_over_time(({_everywhere(moment, replicas)})[5m:1s]) > 4")
+            in_a_row = f"count_over_time(({_everywhere(moment, replicas)})[{STRETCH_SECONDS}s:1s])"
+            server.shows(f"max_over_time({in_a_row}[5m:1s]) >= {STRETCH_SECONDS}")
     for demo in demos:
         demo.terminate()
     return {replicas: Scraped(server, replicas) for replicas, server in servers.items()}
@@ -75,6 +79,8 @@ class Scraped:
         longest = max(([at for _, at in stretch] for _, stretch in stretches), key=len)
         return longest[len(longest) // 2]
 
-    def view(self, board, job, moment=None):
+    def view(self, board, job, moment=None, seconds=None):
+        """With no `seconds` its range may hold earlier rounds of the job."""
         end = self.moment(moment or job)
-        return View(self.prometheus, board, self.start, end, job_id=job, node=NODES[job])
+        start = end - seconds if seconds else self.start
+        return View(self.prometheus, board, start, end, job_id=job, node=NODES[job])

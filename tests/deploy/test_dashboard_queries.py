@@ -3,6 +3,7 @@
 import http.server
 import json
 import threading
+import time
 
 import pytest
 
@@ -95,7 +96,7 @@ def test_a_leak_shows_on_its_rank_and_still_shows_when_the_job_is_dead(demo):
     ],
 )
 def test_the_tightest_card_adds_up_and_shows_its_owner(demo, job, owner, least_bytes):
-    lines = demo.view("job", job).lines("Every byte of the tightest card")
+    lines = demo.view("job", job, seconds=2).lines("Every byte of the tightest card")
     parts = {name: last(line) for name, line in lines.items()}
     assert parts[owner] >= least_bytes
     assert (parts["driver"], parts["non-torch"], parts["rest"]) == (DRIVER_BYTES, CONTEXT_BYTES, 0)
@@ -140,11 +141,13 @@ def test_a_job_of_1024_ranks_stays_readable(scraped, bare_host):
         for copy in range(128):
             labels = series.labels | {"rank": str(8 * copy + int(series.labels["rank"])), "node": f"node-{copy}"}
             pairs = ",".join(f"{name}={json.dumps(text)}" for name, text in labels.items() if name != "__name__")
-            lines.append(f"{labels['__name__']}{{{pairs}}} {series.value}\n")
+            lines.append(f"{labels['__name__']}{{{pairs}}} {series.value} NOW\n")
 
     class Page(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\n\r\n" + "".join(lines).encode())
+            # A sample with a time of its own is not marked stale by a scrape that takes too long.
+            page = "".join(lines).replace(" NOW\n", f" {time.time() * 1000:.0f}\n")
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\n\r\n" + page.encode())
 
     with http.server.HTTPServer(("127.0.0.1", 0), Page) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

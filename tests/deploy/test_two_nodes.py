@@ -30,13 +30,13 @@ def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
     prometheus = Prometheus(nodes[0], collector.url)
     launch = [PYTHON, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    launchers = []
+    launchers, seen = [], nodes[0].folder / "seen"
     for number, node in enumerate(nodes):
         node.agent(collector)
         env = {"RANKMEM_ATTACH": "1"} | (
             {"CUDA_VISIBLE_DEVICES": ("0,1,2,3", "4,5,6,7")[number]} if node.real_gpu else {}
         )
-        job = ["pipeline.py", "--steps=10", "--step-seconds=3"]
+        job = ["pipeline.py", "--steps=100", "--step-seconds=3", f"--until={seen}"]
         launchers.append(node.start(*launch, f"--node-rank={number}", *job, env=env))
 
     def while_it_runs():
@@ -64,6 +64,7 @@ def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
     lint = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True, text=True)
     assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
 
+    seen.touch()
     output = ""
     for launcher in launchers:
         assert launcher.wait() == 0, launcher.output
@@ -74,6 +75,6 @@ def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
     assert {rank["rank"]: rank["peak_allocated_bytes"] >> 20 for rank in report["ranks"]} == printed
 
     # Well short of the five minutes for which Prometheus would show a series that was not marked stale.
-    wait_for(lambda: not prometheus.query('{job_id!=""}'), "the job's series, records and alerts to go", seconds=90)
-    assert len(prometheus.query("rankmem_gpu_used_bytes")) >= 8
+    only_cards = 'count(rankmem_gpu_used_bytes) >= 8 unless count({job_id!=""})'
+    wait_for(lambda: prometheus.query(only_cards), "the job's series, records and alerts to go", seconds=90)
     assert [rule["lastError"] for rule in prometheus.rules() if rule["health"] != "ok"] == []

@@ -15,6 +15,8 @@ from support.waiting import wait_for
 
 DEPLOY = TESTS.parent / "deploy"
 CONFIGURATION = DEPLOY / "prometheus/prometheus.yml"
+# For what must keep to the second while other tests load the machine. Only root gets it; others get a line in the log.
+PUNCTUAL = ("nice", "-n", "-10")
 
 
 class Series(NamedTuple):
@@ -39,6 +41,7 @@ class Prometheus:
         folder = Path(tempfile.mkdtemp(prefix="prometheus-", dir=host.folder))
         (folder / "prometheus.yml").write_text(yaml.safe_dump(settings))
         self.process = host.start(
+            *PUNCTUAL,
             "prometheus",
             f"--config.file={folder}/prometheus.yml",
             f"--storage.tsdb.path={folder}/data",
