@@ -1,13 +1,17 @@
 """Waits that end by themselves."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable
 
 
 async def at_most(seconds: float, work: Awaitable[object]) -> None:
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(work, seconds)
+    """Before Python 3.12, asyncio.wait_for loses a cancellation that comes as the work ends, and its caller goes on."""
+    task = asyncio.ensure_future(work)
+    try:
+        if (await asyncio.wait([task], timeout=seconds))[0]:
+            task.result()
+    finally:
+        task.cancel()
 
 
 async def set_within(event: asyncio.Event, seconds: float) -> None:
