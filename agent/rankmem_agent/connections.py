@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from rankmem_agent.exits import Lifetime
 
-_CREDENTIALS = struct.Struct("iII")
+CREDENTIALS = struct.Struct("iII")  # PID, uid and gid, as the kernel gives them for a unix socket
 _SHARE_OF_DESCRIPTORS = 4  # a rank takes a second one, to see it exit
 
 
@@ -74,8 +74,8 @@ def _examine(descriptor: int, inode: int, lifetime_of: Callable[[int], Lifetime]
             if not own_name or not isinstance(own_name, str):  # only an accepted unix socket bears a path
                 return None
             peer_name = os.fsencode(borrowed.getpeername())
-            pid, uid, _ = _CREDENTIALS.unpack(
-                borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            pid, uid, _ = CREDENTIALS.unpack(
+                borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
             )
     except OSError:
         return None

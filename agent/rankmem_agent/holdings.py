@@ -1,6 +1,7 @@
 """Keeps count of the streams, processes, jobs and series that each user holds, and refuses what goes over."""
 
 import contextlib
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,22 +9,26 @@ from dataclasses import dataclass, field, replace
 from rankmem_agent.quotas import OverLimitError, Quotas, User
 from rankmem_proto.v1.rank_pb2 import Identity, RankMessage
 
+RENEW_SECONDS = 60.0  # how often a process that goes on as it was marks its labels as still in use
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Holding:
     job_id: str = ""
     labels: Hashable = None
     gpu_uuids: dict[int, str] = field(default_factory=dict)  # by device
     sizes: dict[str, int] = field(default_factory=dict)  # of what the agent keeps, and repeats in its reports
+    renew_at: float = 0.0
 
     def label_sets(self) -> list[Hashable]:
         return [self.labels, *((self.labels, uuid or device) for device, uuid in self.gpu_uuids.items())]
 
     def after(self, message: RankMessage) -> "_Holding":
-        if message.HasField("identity"):
+        kind = message.WhichOneof("kind")
+        if kind == "identity":
             sizes = self.sizes | {"identity": message.ByteSize()}
             return replace(self, job_id=message.identity.job_id, labels=_labels(message.identity), sizes=sizes)
-        if message.HasField("census"):
+        if kind == "census":
             return replace(self, sizes=self.sizes | {"census": message.ByteSize()})
         gpu_uuids = self.gpu_uuids | {allocator.device: allocator.gpu_uuid for allocator in message.sample.allocators}
         if gpu_uuids == self.gpu_uuids:
@@ -51,8 +56,10 @@ class Holdings:
     def charge(self, user: User, process_id: str, message: RankMessage) -> None:
         """Raises OverLimitError, and then the process holds what it did before."""
         processes, limits = self._processes[user], self._limits
-        before = processes.get(process_id, _Holding())
-        after = before.after(message)
+        before = processes.get(process_id) or _Holding()
+        after, now = before.after(message), time.monotonic()
+        if after is before and now < before.renew_at:
+            return
         if after is not before:
             held = (processes | {process_id: after}).values()
             _within("processes", len(held), limits.processes, "processes")
@@ -61,7 +68,7 @@ class Holdings:
             _within("size", kept_bytes, limits.kept_bytes, "bytes of identities and censuses")
         if not self._quotas.may_use_labels(user, after.label_sets()):
             raise OverLimitError("series", f"{limits.label_sets} different ranks and cards in a quarter of an hour")
-        processes[process_id] = after
+        processes[process_id], after.renew_at = after, now + RENEW_SECONDS
 
     def release(self, user: User, process_id: str) -> None:
         del self._processes[user][process_id]

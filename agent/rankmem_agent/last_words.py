@@ -2,18 +2,16 @@
 
 import contextlib
 import socket
-import struct
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from google.protobuf.message import DecodeError
-
-from rankmem_agent.peers import user_name
+from rankmem_agent.connections import CREDENTIALS
+from rankmem_agent.peers import process_id, user_name
 from rankmem_agent.quotas import OverLimitError, Quotas
-from rankmem_agent.rank_messages import RefusedError, check
+from rankmem_agent.rank_messages import RefusedError, accepted
 from rankmem_proto.address import SetupError
 from rankmem_proto.v1.observation_pb2 import Departure, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import RankMessage
@@ -24,8 +22,6 @@ DATAGRAMS_PER_USER, ALLOWANCE_SECONDS = 64, 900.0
 DATAGRAMS_PER_CYCLE = 1024  # twice the queue that systemd sets
 REMEMBERED = 4096
 SO_PASSRIGHTS = 83  # since Linux 6.16
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Keeper(Protocol):
@@ -95,15 +91,15 @@ class LastWords:
 
     def add_to(self, observation: Observation) -> None:
         both = observation.before_cards, observation.after_cards
-        is_plain = True
+        needs_merging = False
         for events in both:
             for event in events:
                 if event.process_id in self._ended or event.HasField("departure"):
-                    is_plain = False
+                    needs_merging = True
                 elif event.message.HasField("identity"):
                     self._streaming.setdefault(event.process_id, [])
         unknown = [event for uid, pid, words in self._received() for event in self._take(uid, pid, words)]
-        if not is_plain:
+        if needs_merging:
             for events in both:
                 merged = list(self._merged(events))
                 del events[:]
@@ -121,7 +117,7 @@ class LastWords:
     def _take(self, uid: int, pid: int, words: list[RankMessage]) -> list[RankEvent]:
         """Returns the whole life of a process that has no stream."""
         # A stream that was accepted only after its process had died has no PID.
-        ids = [f"{uid}-{each}-{words[0].identity.process_id}" for each in (pid, 0)]
+        ids = [process_id(uid, each, words[0].identity) for each in (pid, 0)]
         if streaming := next((each for each in ids if each in self._streaming), None):
             self._streaming[streaming] = words
             return []
@@ -139,11 +135,11 @@ class LastWords:
             try:
                 # There is room for the credentials alone, so the kernel gives us none of a sender's descriptors.
                 data, control, flags, _ = self._listener.recvmsg(
-                    DATAGRAM_LIMIT_BYTES, socket.CMSG_LEN(_CREDENTIALS.size)
+                    DATAGRAM_LIMIT_BYTES, socket.CMSG_LEN(CREDENTIALS.size)
                 )
             except OSError:
                 return
-            pid, uid, _ = _CREDENTIALS.unpack(control[0][2])
+            pid, uid, _ = CREDENTIALS.unpack(control[0][2])
             try:
                 if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
                     raise RefusedError(f"last words have at most {DATAGRAM_LIMIT_BYTES} bytes, and no descriptors")
@@ -164,15 +160,10 @@ def _decoded(data: bytes) -> list[RankMessage]:
     """Each message follows its length, in four bytes."""
     words: list[RankMessage] = []
     for kind in KINDS:
-        end, message = 4 + int.from_bytes(data[:4], "big"), RankMessage()
-        try:
-            message.ParseFromString(data[4:end])
-        except DecodeError:
-            message.Clear()
-        if end > len(data) or message.WhichOneof("kind") != kind:
+        end = 4 + int.from_bytes(data[:4], "big")
+        message = accepted(data[4:end], first=not words) if end <= len(data) else None
+        if message is None or message.WhichOneof("kind") != kind:
             raise RefusedError("last words are an Identity, an Oom, a Sample and a Goodbye")
-        message.DiscardUnknownFields()
-        check(message, first=not words)
         words.append(message)
         data = data[end:]
     return words

@@ -34,7 +34,7 @@ class Link:
         self.member = member
         self.risks: dict[str, Risk | None] = {}  # its view of each process that it has, while it keeps up
         self.is_down = False
-        self.added = asyncio.Event()
+        self.may_write = asyncio.Event()  # there is a new report, or room for one
         self._trust, self._backlog, self._on_change = trust, backlog, on_change
         self._trouble: str | None = None
         self._retry_seconds = RETRY_SECONDS
@@ -85,15 +85,15 @@ class Link:
         key, written = self.member.key, 0
         with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):  # the reader says why
             while True:
-                self.added.clear()
+                self.may_write.clear()
                 for entry in self._backlog.owed_to(key, written):
                     while len(self._sent) >= WINDOW:
-                        self.added.clear()
-                        await self.added.wait()
+                        self.may_write.clear()
+                        await self.may_write.wait()
                     written = entry.position
                     if self._backlog.holds(entry):
                         await self._send(call, entry)
-                await self.added.wait()
+                await self.may_write.wait()
 
     async def _send(self, call: Any, entry: Entry) -> None:
         report = sharding.share(entry.report, self.member.key, self._backlog.collectors)
@@ -113,7 +113,7 @@ class Link:
         while self._storing and now - self._storing[0][1] >= STORING_SECONDS:
             self._backlog.delivered(self._storing.popleft()[0], key)
         if len(self._sent) >= WINDOW:
-            self.added.set()
+            self.may_write.set()
         while self._sent:
             entry, processes = self._sent.popleft()
             entry.acknowledged.add(key)

@@ -7,7 +7,6 @@ loads the new library.
 
 import contextlib
 import os
-import struct
 import sys
 import time
 from collections.abc import Callable
@@ -43,8 +42,9 @@ class _Steady(NamedTuple):
 
 
 class Nvml:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         pynvml.nvmlInit()
+        self._clock = clock
         self._known: dict[int, tuple[Any, Card]] = {}
         self._steady: dict[int, _Steady] = {}
 
@@ -69,7 +69,7 @@ class Nvml:
     def _units(self, index: int) -> list[Card]:
         """What processes take memory from: the card, or else each of its MIG instances."""
         steady = self._steady.get(index)
-        if steady is not None and time.monotonic() < steady.until and steady.still_holds():
+        if steady is not None and self._clock() < steady.until and steady.still_holds():
             return [steady.card]
         self._steady.pop(index, None)
         if index not in self._known:
@@ -80,7 +80,7 @@ class Nvml:
             return [_measured(each, _constants(each, index, constants.uuid)) for each in instances]
         card = _measured(handle, constants)
         if card.HasField("driver_bytes") and len(card.holders) <= 1 and not (card.changing or card.holders_incomplete):
-            self._steady[index] = _Steady(handle, card, time.monotonic() + LIST_SECONDS)
+            self._steady[index] = _Steady(handle, card, self._clock() + LIST_SECONDS)
         return [card]
 
 
@@ -164,7 +164,7 @@ def main() -> None:
             cards = Cards(state=machine_pb2.NVML_STATE_ABSENT if absent else machine_pb2.NVML_STATE_FAILED)
             cards.error = str(error)
         data = cards.SerializeToString()
-        sys.stdout.buffer.write(struct.pack(">I", len(data)) + data)
+        sys.stdout.buffer.write(len(data).to_bytes(4, "big") + data)
         sys.stdout.buffer.flush()
         if cards.state != machine_pb2.NVML_STATE_OK:
             return

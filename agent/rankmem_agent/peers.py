@@ -8,6 +8,7 @@ from urllib.parse import unquote_to_bytes
 from rankmem_agent.connections import Connection, open_connections
 from rankmem_proto.local_socket import PROOF_KEY, proof_name
 from rankmem_proto.v1.observation_pb2 import Peer
+from rankmem_proto.v1.rank_pb2 import Identity
 
 _PROOF_PREFIX = proof_name("").rpartition(b"-")[0]
 
@@ -24,6 +25,11 @@ def identify(context: Any) -> Peer:
 
 def uid_of(peer: Peer) -> int | None:
     return peer.uid if peer.HasField("uid") else None
+
+
+def process_id(uid: int | None, pid: int, identity: Identity) -> str:
+    """The kernel's part of it keeps one process from speaking for another."""
+    return f"{'x' if uid is None else uid}-{pid}-{identity.process_id}"
 
 
 def proven_connection(metadata: Any) -> Connection | None:

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from rankmem_proto.v1.rank_pb2 import Census, RankMessage
 
@@ -15,6 +15,16 @@ AXES = ("pp", "tp", "dp", "cp", "ep")
 
 class RefusedError(Exception):
     """The message ends its stream; the text says why."""
+
+
+def accepted(data: bytes, *, first: bool) -> RankMessage:
+    try:
+        message = RankMessage.FromString(data)
+    except DecodeError:
+        raise RefusedError("a message is not a RankMessage") from None
+    message.DiscardUnknownFields()  # they would be passed on with no check of their size
+    check(message, first=first)
+    return message
 
 
 def check(message: RankMessage, *, first: bool) -> None:

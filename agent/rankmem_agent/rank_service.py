@@ -8,19 +8,18 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from rankmem_agent import connections, peers, streams
 from rankmem_agent.call_gate import CallGate
 from rankmem_agent.exits import exit_of
 from rankmem_agent.holdings import Holdings
 from rankmem_agent.quotas import Limits, OverLimitError, Quotas, User
-from rankmem_agent.rank_messages import RefusedError, check
+from rankmem_agent.rank_messages import RefusedError, accepted
 from rankmem_agent.streams import Process, Stream
 from rankmem_agent.waiting import at_most, set_within
 from rankmem_proto import rpc
-from rankmem_proto.v1.observation_pb2 import Departure, Peer, RankEvent
-from rankmem_proto.v1.rank_pb2 import AgentMessage, Identity, Poll, RankMessage, Risk
+from rankmem_proto.v1.observation_pb2 import Departure, RankEvent
+from rankmem_proto.v1.rank_pb2 import AgentMessage, Poll, RankMessage, Risk
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class RankService:
     def __init__(self, limits: Limits | None = None) -> None:
         self.quotas = Quotas(limits or Limits())
         self._holdings = Holdings(self.quotas)
-        self.urgent = asyncio.Event()  # something happened that should not wait for the next cycle
+        self.urgent = asyncio.Event()  # set when the next cycle is to begin now
         self._processes: dict[str, Process] = {}
         self._events: list[RankEvent] = []
         self._asked: set[Process] = set()  # polled, and yet to answer
@@ -122,15 +121,18 @@ class RankService:
         last_ack = None
         async for data in requests:
             await self._wait_for_turn(stream, len(data))
-            message = _decoded(data)
-            check(message, first=stream.process is None)
-            process_id = stream.process.id if stream.process else _process_id(stream.peer, message.identity)
-            if stream.process is not None and self._processes.get(process_id) is not stream.process:
+            process = stream.process
+            message = accepted(data, first=process is None)
+            if process is None:
+                process_id = peers.process_id(stream.user, stream.peer.pid, message.identity)
+                self._holdings.charge(stream.user, process_id, message)
+                process = stream.process = self._admit(process_id, stream)
+            elif self._processes.get(process.id) is process:
+                self._holdings.charge(stream.user, process.id, message)
+            else:
                 return  # it has been reported gone, and this is a child that kept its socket
-            self._holdings.charge(stream.user, process_id, message)
-            stream.process = stream.process or self._admit(process_id, stream)
-            self._take(stream.process, message)
-            is_urgent = message.HasField("oom") or message.HasField("goodbye")
+            self._take(process, message)
+            is_urgent = message.WhichOneof("kind") in ("oom", "goodbye")
             hold_seconds = ACK_PACE_SECONDS if is_urgent and not self._hurry(stream.user) else ACK_HOLD_SECONDS
             if message.ack_id:
                 ack = streams.acknowledge(stream.outbox, message.ack_id, self._next_cycle_ended, hold_seconds)
@@ -216,17 +218,3 @@ class RankService:
         self._holdings.release(user, process.id)
         self._events.append(RankEvent(process_id=process.id, departure=Departure(exit_status=status)))
         self._hurry(user)
-
-
-def _decoded(data: bytes) -> RankMessage:
-    try:
-        message = RankMessage.FromString(data)
-    except DecodeError:
-        raise RefusedError("a message is not a RankMessage") from None
-    message.DiscardUnknownFields()  # they would be passed on with no check of their size
-    return message
-
-
-def _process_id(peer: Peer, identity: Identity) -> str:
-    """The kernel's part of it keeps one process from speaking for another."""
-    return f"{peer.uid if peer.HasField('uid') else 'x'}-{peer.pid}-{identity.process_id}"

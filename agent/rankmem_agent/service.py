@@ -121,6 +121,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
                 *handlers,
                 message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES,
                 connection_limit=channels.NODE_CONNECTION_LIMIT,
+                more_options=channels.NODE_OPTIONS,
             )
         )
         server.add_insecure_port(channels.unix_target(settings.socket_path))

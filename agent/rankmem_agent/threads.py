@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 async def in_own_thread(work: Callable[[], Result]) -> Result:
-    """asyncio's own pool also reads the host each cycle, and the process waits for it at exit."""
+    """Not in asyncio's own pool: cycles need that to survey the host, and the process waits for it at exit."""
     outcome: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
     def run() -> None:

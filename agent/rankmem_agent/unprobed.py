@@ -5,6 +5,7 @@ import re
 import psutil
 
 from rankmem import _identity, _layouts
+from rankmem_agent.rank_messages import TEXT_LIMIT
 from rankmem_proto.v1.rank_pb2 import Coordinate, Identity
 
 _SLURM = re.compile(r"slurm.*?/(?:job_([0-9]+)|(s[0-9A-Z]{13}))(?:/step_([0-9]+))?(?:/|$)")
@@ -58,4 +59,4 @@ def _coordinates(env: dict[str, str], place: _identity.Place) -> list[Coordinate
 
 
 def _text(value: str) -> str:
-    return value[:200].encode(errors="replace").decode()
+    return value[:TEXT_LIMIT].encode(errors="replace").decode()

@@ -42,7 +42,7 @@ class Uplink:
         self._told = {rank.identity.process_id: self._told.get(rank.identity.process_id) for rank in report.ranks}
         self._backlog.add(report)
         for link, _ in self._links.values():
-            link.added.set()
+            link.may_write.set()
 
     async def drained(self) -> None:
         await self._until(lambda: bool(self._links) and next(self._backlog.unacknowledged(), None) is None)

@@ -93,11 +93,10 @@ class NodeModel:
 
     def _look_into_deaths(self, observation: Observation) -> None:
         self._kills.update(observation.oom_kills, observation.monotonic_seconds)
-        gone = {key: rank for key, rank in self._ranks.items() if rank.exit is not None}
         for rank in self._ranks.values():
             if rank.exit is None and (process := self._processes.get(rank.pid)):
                 rank.kill_counters = process.kill_counters
-        if gone:
+        if gone := {key: rank for key, rank in self._ranks.items() if rank.exit is not None}:
             # A launcher ends the other ranks only once the victim has gone, so the first to go has the first claim.
             events = (*observation.before_cards, *observation.after_cards)
             departed = [event.process_id for event in events if event.HasField("departure")]
