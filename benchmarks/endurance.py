@@ -1,6 +1,7 @@
 """Whether memory, descriptors, series and disk level off as jobs come and go: for a simulated week, and live."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import random
@@ -29,6 +30,7 @@ SAMPLE_SECONDS = 60  # in the simulated week
 KEPT_JOBS = 30
 STRETCHES = 6  # of the live run. Ended jobs stay in memory for 15 minutes, so only the last two can be level.
 LEVEL_SHARE = 1.05
+LEVEL_SHARE_OF_MEMORY = 1.01  # most of a process is its code, beside which a steady leak is small
 
 Readings = dict[str, list[float]]
 
@@ -42,7 +44,8 @@ def measure(quick: bool) -> Iterator[Row]:
 
 def _rows(part: str, readings: Readings, each: str, settled: int) -> Iterator[Row]:
     for name, values in readings.items():
-        is_level = max(values[settled:]) <= LEVEL_SHARE * max(values[:settled])
+        share = LEVEL_SHARE_OF_MEMORY if name.endswith("MiB") else LEVEL_SHARE
+        is_level = max(values[settled:]) <= share * max(values[:settled])
         result = ", ".join(f"{value:,}" if isinstance(value, int) else figure(value) for value in values)
         yield Row(part, f"{name}: the most in each {each}", "Levels off", result, met=is_level)
 
@@ -54,7 +57,14 @@ def _note(readings: Readings, stretch: int, figures: dict[str, float]) -> None:
 
 
 def _disk_mib(folder: Path) -> float:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / MIB
+    """What is stored, between writes. During one, SQLite's journal also holds the old copy of each changed page."""
+    for _ in range(1000):
+        with contextlib.suppress(FileNotFoundError):
+            sizes = {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+            if not any(path.name.endswith("-journal") for path in sizes):
+                return sum(sizes.values()) / MIB
+        time.sleep(0.02)
+    raise TimeoutError(f"a write in {folder} does not end")
 
 
 async def _week(folder: Path, day_seconds: int) -> Readings:
