@@ -1,6 +1,7 @@
 """What the agent and its children cost a node with 8 GPUs and 8 ranks, beside nvitop-exporter.
 
-Both look once a second, at the same ranks, over the same seconds. The peer is not scraped meanwhile, which spares it.
+Both look once a second, at the same ranks, over the same seconds. The agent's figure includes sending its reports,
+so the peer's includes a scrape every 15 s. Two more rows leave the scrape out, and never let memory stand still.
 """
 
 import statistics
@@ -20,25 +21,36 @@ PART = "Agent (simulated)"
 RANKS = 8
 PEER, PEER_PORT = "nvitop-exporter", 5050
 SETTLING_SECONDS = 3
+SCRAPE_SECONDS = 15
 
 
 def measure(quick: bool) -> Iterator[Row]:
-    rounds, seconds = (1, 1) if quick else (5, 10)
+    rounds, other_rounds, seconds = (1, 1, 0.3) if quick else (5, 2, SCRAPE_SECONDS)
     no_peer = "no peer in a quick run" if quick else peers.obstacle()
     with simulated_host() as host:
         collector = host.collector()
         monitors = [host.agent(collector)]
-        job = host.start(PYTHON, JOB, env={"RANKMEM_ATTACH": "1"})
+        restless = host.folder / "restless"
+        job = host.start(PYTHON, JOB, restless, env={"RANKMEM_ATTACH": "1"})
         wait_for(lambda: len(collector.series("rankmem_rank_headroom_bytes")) == RANKS, lambda: f"ranks: {job.output}")
         if not no_peer:
             monitors.append(_start_peer(host))
             time.sleep(SETTLING_SECONDS)
-        cpu_ms, pss_mib, rss_mib = zip(*(_costs(monitors, seconds) for _ in range(rounds)), strict=True)
+        scraped, pss_mib, rss_mib = [], [], []
+        for _ in range(rounds):
+            scraped.append(_cpu_ms(host, monitors, seconds, scrape=True))
+            pss_mib.append([memory_bytes(monitor.pid, "pss") / MIB for monitor in monitors])
+            rss_mib.append([memory_bytes(monitor.pid, "rss") / MIB for monitor in monitors])
+        unscraped = [_cpu_ms(host, monitors, seconds, scrape=False) for _ in range(other_rounds)]
+        restless.touch()
+        moving = [_cpu_ms(host, monitors, seconds, scrape=True) for _ in range(other_rounds)]
         assert job.poll() is None, job.output
-    yield _cpu_row(cpu_ms, no_peer)
+    yield _cpu_row("CPU each second", scraped, no_peer)
+    yield _with_no_target(_cpu_row("The same, if the peer is never scraped", unscraped, no_peer))
+    yield _with_no_target(_cpu_row("The same, if every rank's reserved memory always moves", moving, no_peer))
     yield _memory_row("Memory (PSS)", pss_mib, no_peer)
     # PSS shares the libraries with the collector and the ranks, and so flatters both monitors.
-    yield replace(_memory_row("Memory (RSS)", rss_mib, no_peer), target="", met=None)
+    yield _with_no_target(_memory_row("Memory (RSS)", rss_mib, no_peer))
 
 
 def _start_peer(host: Host) -> Started:
@@ -51,23 +63,28 @@ def _start_peer(host: Host) -> Started:
     return peer
 
 
-def _costs(monitors: list[Started], seconds: float) -> tuple[list[float], ...]:
-    """For each monitor, the milliseconds of CPU in a second, and the MiB of PSS and of RSS at the end."""
-    before = [cpu_seconds(monitor.pid) for monitor in monitors]
-    time.sleep(seconds)
-    used = [cpu_seconds(monitor.pid) - start for monitor, start in zip(monitors, before, strict=True)]
-    memory = ([memory_bytes(monitor.pid, kind) / MIB for monitor in monitors] for kind in ("pss", "rss"))
-    return [each / seconds * 1e3 for each in used], *memory
+def _cpu_ms(host: Host, monitors: list[Started], seconds: float, *, scrape: bool) -> list[float]:
+    """For each monitor, the milliseconds of CPU in a second."""
+    began, before = time.monotonic(), [cpu_seconds(monitor.pid) for monitor in monitors]
+    for peer in monitors[1:] if scrape else ():
+        assert peers.scrape(host, peer, PEER_PORT), peer.output
+    time.sleep(max(0, began + seconds - time.monotonic()))
+    elapsed = time.monotonic() - began
+    return [(cpu_seconds(monitor.pid) - start) / elapsed * 1e3 for monitor, start in zip(monitors, before, strict=True)]
 
 
-def _memory_row(what: str, rounds: tuple[list[float], ...], no_peer: str) -> Row:
+def _with_no_target(row: Row) -> Row:
+    return replace(row, target="", met=None)
+
+
+def _memory_row(what: str, rounds: list[list[float]], no_peer: str) -> Row:
     ours = [each[0] for each in rounds]
     beside = no_peer or f"{PEER} {spread((peer for _, peer in rounds), 'MiB')}"
     return Row(PART, what, "≤ 70 MiB", spread(ours, "MiB"), beside, max(ours) <= 70)
 
 
-def _cpu_row(rounds: tuple[list[float], ...], no_peer: str) -> Row:
-    what, target, ours = "CPU each second", "≤ 0.5× the peer's", spread((each[0] for each in rounds), "ms")
+def _cpu_row(what: str, rounds: list[list[float]], no_peer: str) -> Row:
+    target, ours = "≤ 0.5× the peer's", spread((each[0] for each in rounds), "ms")
     if no_peer:
         return Row(PART, what, target, ours, no_peer)
     ratios = [own / peer for own, peer in rounds]

@@ -1,6 +1,12 @@
-"""A rank on each of eight cards, training until it is killed. They are forked, so torch is loaded only once."""
+"""A rank on each of eight cards, training until it is killed. They are forked, so torch is loaded only once.
 
+Once the file that the argument names exists, each step has a new length and gives the cache back, so that reserved
+memory never stands still.
+"""
+
+import itertools
 import os
+import sys
 import time
 
 import torch
@@ -14,9 +20,13 @@ def train(rank):
     torch.cuda.set_device(rank)
     model = torch.nn.Linear(4096, 4096, device="cuda")
     optimizer = torch.optim.AdamW(model.parameters())
-    while True:
+    for step in itertools.count():
         optimizer.zero_grad()
-        loss = model(torch.ones(512, 4096, device="cuda")).sum()
+        length = 512
+        if os.path.exists(sys.argv[1]):
+            torch.cuda.empty_cache()
+            length = 2048 * (1 + step % 11)
+        loss = model(torch.ones(length, 4096, device="cuda")).sum()
         time.sleep(STEP_SECONDS)
         loss.backward()
         optimizer.step()
