@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import socket
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +16,7 @@ from rankmem_collector.exposition.scrape import Scraper
 from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
-from rankmem_collector.ingest import ingest_service
+from rankmem_collector.intake.service import intake_service
 from rankmem_collector.pages.routes import page_routes
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
@@ -29,8 +28,6 @@ from rankmem_proto.credentials import Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
 SWEEP_SECONDS = 1.0
-# It is past its capacity when its timer is late, or it uses a whole core, for several seconds running.
-LATE_SECONDS, BUSY_SHARE, BUSY_TURNS = 0.25, 0.95, 3
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
         host = trial.getsockname()[0]
     gate, address = Gate(trust, collector.health), str(Address(host, listen.port))
     async with channels.serving(
-        ingest_service(collector.fleet, collector.health, gate),
+        intake_service(collector.fleet, collector.health, gate),
         query_service(collector.fleet, collector.history, collector.http_url, gate),
         message_limit_bytes=channels.REPORT_LIMIT_BYTES,
     ) as server:
@@ -113,17 +110,9 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
 
 
 async def _sweep(fleet: Fleet) -> None:
-    busy_turns, swept_at = 0, 0.0
     while True:
-        began, used = fleet.clock(), time.process_time()
-        await asyncio.sleep(SWEEP_SECONDS)
-        seconds = fleet.clock() - began
-        is_busy = seconds > SWEEP_SECONDS + LATE_SECONDS or time.process_time() - used > BUSY_SHARE * seconds
-        busy_turns = min(busy_turns + 1, BUSY_TURNS + 1) if is_busy else max(0, busy_turns - 1)
-        fleet.is_overloaded = busy_turns >= BUSY_TURNS
-        if fleet.clock() - swept_at >= fleet.lull_seconds / 3:
-            swept_at = fleet.clock()
-            fleet.sweep()
+        await asyncio.sleep(max(SWEEP_SECONDS, fleet.lull_seconds / 3))
+        fleet.sweep()
 
 
 def _reachable(listening: Address, port: int) -> Address:

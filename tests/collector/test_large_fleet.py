@@ -7,9 +7,8 @@ from benchmarks.fleet_load import MIB, make_nodes
 
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.health import Health
-from rankmem_collector.intake import Intake
-from rankmem_collector.lull import LONGEST_LULL_SECONDS, lull_seconds
-from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.intake.stream import Stream
+from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS, Fleet, lull_seconds
 from support.scrape import scraped_samples
 
 
@@ -17,19 +16,19 @@ class Large:
     """Three nodes of one job, treated as if there were thousands."""
 
     def __init__(self):
-        self.now, self.health = 0, Health()
-        self.fleet = Fleet(Thresholds(), clock=lambda: self.now)
+        self.now, self.behind_seconds, self.health = 0, 0, Health()
+        self.fleet = Fleet(Thresholds(), clock=lambda: self.now + self.behind_seconds)
         self.nodes = make_nodes(4, one_job=True)[1:]  # those whose floors are steady
         self.answers = {node: [] for node in self.nodes}
-        self._intakes = {node: Intake(self.fleet, self.health) for node in self.nodes}
+        self._streams = {node: Stream(self.fleet, self.health) for node in self.nodes}
 
     def run(self, seconds):
         for _ in range(seconds):
             self.now += 1
             self.fleet.lull_seconds = LONGEST_LULL_SECONDS
-            for node, intake in self._intakes.items():
-                report = node.advance(self.now)
-                answer = intake.answer_if_due(report) if intake.passes_over(report) else intake.analyse(report)
+            for node, stream in self._streams.items():
+                glance = stream.glance(data := node.advance(self.now).SerializeToString())
+                answer = stream.pass_over(glance) if stream.can_pass_over(glance) else stream.analyse(data, glance)
                 self.answers[node] += [(self.now, answer)] if answer else []
             self.fleet.sweep()
 
@@ -74,12 +73,24 @@ def test_a_leak_is_found_and_quiet_nodes_hear_of_it_at_once(large):
 
 def test_past_its_capacity_it_sheds_samples_and_says_so_but_keeps_ooms(large):
     large.run(20)
-    large.fleet.is_overloaded = True
+    for node in large.nodes:
+        node.leak_bytes[0] = 20 * MIB  # so that every report has news
+    large.run(2)
+    assert large.count("shed_reports") == 0
+    large.behind_seconds = 2
     large.run(2)
     large.nodes[1].kill(2)
     large.run(1)
-    assert large.count("shed_reports") >= 6
+    assert large.count("shed_reports") == 8
     assert large.job.alerts.firing["OutOfMemory"].condition.rank == 18
+
+
+def test_however_far_behind_it_analyses_each_node_once_in_a_lull(large):
+    large.nodes[0].leak_bytes[0] = 20 * MIB
+    large.run(20)
+    large.behind_seconds = 5
+    large.run(40)
+    assert all(large.now - each.track.seconds <= LONGEST_LULL_SECONDS for each in large.job.roster.live.values())
 
 
 def test_worst_ranks_cuts_the_series_down(large):

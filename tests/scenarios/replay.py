@@ -8,7 +8,8 @@ from rankmem_agent.model.node import NodeModel
 from rankmem_collector.analysis.risk import risks
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.documents import job_document
-from rankmem_collector.lull import Lull
+from rankmem_collector.intake.glance import Glance
+from rankmem_collector.intake.lull import Lull
 from rankmem_collector.state.fleet import Fleet
 from scenarios.catalogue import recording_of
 
@@ -32,8 +33,10 @@ def replay(observations, job_id, lull_seconds=0):
     etas, began_at = [], {}
     for observation in observations:
         report = model.report(observation)
-        if lull.covers(report, lull_seconds):
-            continue
+        if lull_seconds:
+            if lull.covers(glance := Glance(report.SerializeToString()), lull_seconds):
+                continue
+            lull.begin(glance, report)
         fleet.ingest(report)
         for job in (job for job in fleet.jobs() if job.job_id == job_id):
             for process in job.roster.live.values():

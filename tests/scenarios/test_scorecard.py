@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from rankmem_collector.lull import LONGEST_LULL_SECONDS
+from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS
 from scenarios import distortions, scorecard
 from scenarios.catalogue import SCENARIOS
 from scenarios.replay import observations_of

@@ -9,11 +9,30 @@ from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Notice:
-    labels: dict[str, str]
-    annotations: dict[str, str]
+    """It is spelled out only when it is sent: a fleet's standing alerts are looked over several times a second."""
+
+    job: Job
+    alert: Alert
     starts_at: float
+    configured_labels: Mapping[str, str]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        condition = self.alert.condition
+        owner = owner_labels(self.job, self.configured_labels)
+        return {**owner, "alertname": condition.name, "severity": condition.severity}
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        condition = self.alert.condition
+        annotations = {
+            name: getattr(condition, name) for name in ("summary", "cause", "rank", "node", "gpu_uuid", "pp_stage")
+        }
+        annotations["eta_seconds"] = None if condition.eta_seconds is None else round(condition.eta_seconds)
+        annotations["runbook"] = f"docs/alerts.md#{condition.name.lower()}"
+        return {name: str(value) for name, value in annotations.items() if value is not None}
 
 
 Key = tuple[Job, str, str]  # with the alert's name and severity
@@ -27,18 +46,16 @@ class Notices:
     def current(self) -> dict[Key, Notice]:
         jobs = (job for job in self._fleet.jobs() if job.alerts.firing)
         fresh = {key: notice for job in jobs for key, notice in self._of(job)}
-        self._open = {key: notice for key, notice in self._open.items() if _outlasts_its_alert(key, fresh)} | fresh
+        ended = self._open.keys() - fresh.keys()
+        self._open = {key: self._open[key] for key in ended if _outlasts_its_alert(key, fresh)} | fresh
         return self._open
 
     def _of(self, job: Job) -> Iterator[tuple[Key, Notice]]:
         for alert in standing_alerts(job, self._fleet):
-            name, severity = alert.condition.name, alert.condition.severity
-            earlier = self._open.get((job, name, severity))
-            labels = {**owner_labels(job, self._fleet.labels), "alertname": name, "severity": severity}
-            yield (
-                (job, name, severity),
-                Notice(labels, _annotations(alert), earlier.starts_at if earlier else alert.fired_at),
-            )
+            key = job, alert.condition.name, alert.condition.severity
+            notice = self._open.get(key) or Notice(job, alert, alert.fired_at, self._fleet.labels)
+            notice.alert = alert
+            yield key, notice
 
 
 def _outlasts_its_alert(key: Key, fresh: Mapping[Key, Notice]) -> bool:
@@ -49,13 +66,3 @@ def _outlasts_its_alert(key: Key, fresh: Mapping[Key, Notice]) -> bool:
     escalated = any((job, name, louder) in fresh for louder in SEVERITIES[SEVERITIES.index(severity) + 1 :])
     # Alertmanager never announces the end of a muted alert, so OomRisk lapses with the OutOfMemory that mutes it.
     return escalated or (name == "OomRisk" and (job, "OutOfMemory", "critical") in fresh)
-
-
-def _annotations(alert: Alert) -> dict[str, str]:
-    condition = alert.condition
-    annotations = {
-        name: getattr(condition, name) for name in ("summary", "cause", "rank", "node", "gpu_uuid", "pp_stage")
-    }
-    annotations["eta_seconds"] = None if condition.eta_seconds is None else round(condition.eta_seconds)
-    annotations["runbook"] = f"docs/alerts.md#{condition.name.lower()}"
-    return {name: str(value) for name, value in annotations.items() if value is not None}

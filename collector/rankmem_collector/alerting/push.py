@@ -65,12 +65,13 @@ class _Peer:
         told_at = 0.0
         while True:
             current = notices.current()
-            # All go together, so that those which must lapse together do.
-            if not current.keys() <= told or time.monotonic() - told_at >= self._life_seconds / RESENDS_PER_LIFE:
-                if not await self.post(list(current.values())):
-                    await asyncio.sleep(RETRY_SECONDS)
-                    continue
-                told, told_at = set(current), time.monotonic()
+            is_round = time.monotonic() - told_at >= self._life_seconds / RESENDS_PER_LIFE
+            # A job's alerts go together, so that those which must lapse together do.
+            jobs = {job for job, _, _ in (current if is_round else current.keys() - told)}
+            if jobs and not await self.post([notice for notice in current.values() if notice.job in jobs]):
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            told, told_at = set(current), time.monotonic() if is_round else told_at
             await asyncio.sleep(LOOK_SECONDS)
 
     async def post(self, notices: Sequence[Notice]) -> bool:

@@ -23,18 +23,23 @@ class CardTrack:
         self.gpu_index = gpu_index
         self.stray = False
         self.latest = first
+        self.limit_bytes: int | None = None  # the most that the rank's allocator could hold
+        self.headroom_bytes: int | None = None
         self.least_headroom_bytes: int | None = None
         self.trends = CardTrends()
         self._peak = RecentPeak()
 
     def add(self, sample: CardSample) -> None:
-        self.latest = sample
-        if sample.allocator is not None:
-            self._peak.add(sample.seconds, sample.steps or 0, sample.allocator)
-            self.trends.add(sample, sample.allocator, self._peak.bytes)
-        headroom, least = self.headroom_bytes, self.least_headroom_bytes
-        if headroom is not None and (least is None or headroom < least):
-            self.least_headroom_bytes = headroom
+        self.latest, allocator = sample, sample.allocator
+        self.limit_bytes, self.headroom_bytes = sample.capacity_bytes, None
+        if allocator is None:
+            return
+        self._peak.add(sample.seconds, sample.steps or 0, allocator)
+        self.trends.add(sample, allocator, self._peak.bytes)
+        self.limit_bytes = _least(sample.capacity_bytes, allocator.cap_bytes)
+        if self.limit_bytes is not None:
+            self.headroom_bytes = max(0, self.limit_bytes - self._peak.bytes)
+            self.least_headroom_bytes = _least(self.least_headroom_bytes, self.headroom_bytes)
 
     @property
     def rise(self) -> Rise | None:
@@ -50,17 +55,6 @@ class CardTrack:
         """What the allocator keeps and does not need even at its peak."""
         allocator = self.latest.allocator
         return max(0, allocator.reserved_bytes - self._peak.bytes) if allocator else None
-
-    @property
-    def limit_bytes(self) -> int | None:
-        """The most that the rank's allocator could hold."""
-        cap_bytes = self.latest.allocator.cap_bytes if self.latest.allocator else None
-        return min((limit for limit in (self.latest.capacity_bytes, cap_bytes) if limit is not None), default=None)
-
-    @property
-    def headroom_bytes(self) -> int | None:
-        limit, peak = self.limit_bytes, self.recent_peak_bytes
-        return None if limit is None or peak is None else max(0, limit - peak)
 
     @property
     def headroom_share(self) -> float | None:
@@ -119,6 +113,9 @@ class RankTrack:
 
     @property
     def tightest(self) -> CardTrack | None:
+        if len(self.cards) == 1:
+            return next(iter(self.cards.values()))
+
         def room(card: CardTrack) -> tuple[bool, int]:
             headroom = card.least_headroom_bytes if self.ended else card.headroom_bytes
             return headroom is None, -(card.need_bytes or 0) if headroom is None else headroom
@@ -133,6 +130,10 @@ class RankTrack:
         if self.stage is not None:
             place.append(f"stage {self.stage}")
         return f"rank {self.rank} ({', '.join(place)})"
+
+
+def _least(one: int | None, other: int | None) -> int | None:
+    return other if one is None or (other is not None and other < one) else one
 
 
 def _telling_rise(forecasts: Iterable[Forecast]) -> Rise | None:

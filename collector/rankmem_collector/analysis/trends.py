@@ -71,7 +71,7 @@ class CardTrends:
             self._steps.forget_peaks()
             self._step_peak_bytes, self._usual_peak_bytes, self._failed = allocator.high_bytes or 0, 0, False
         warm = last is not None and (last.steps or 0) >= WARM_UP_STEPS
-        stepped = now._replace(steps=steps)
+        stepped = Moment(now.seconds, steps, now.turnover_bytes, now.allocations, now.frees)
         self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, card_bytes)
         self._usual_peak_bytes = max(self._usual_peak_bytes, self._step_peak_bytes)
         self._step_peak_bytes, self._exact = 0, False

@@ -38,7 +38,8 @@ class History:
         self._trails: dict[Job, Trail] = {}
         self._writer, self._reader = Worker("history-writer"), Worker("history-reader")
         self._warned: set[str] = set()
-        self._prune_at = fleet.clock()
+        self._reported: set[Trail] = set()
+        self._prune_at = self._round_at = fleet.clock()
         registry = health.registry
         self._writable = Gauge("rankmem_history_writable", "0 if the last write to history failed.", registry=registry)
         self._failures = Counter("rankmem_history_failed_writes", "Writes to history that failed.", registry=registry)
@@ -97,9 +98,16 @@ class History:
         if now >= self._prune_at:
             self._prune_at = now + PRUNE_SECONDS
             await self._write(lambda store: store.prune(self._retention), WRITE_SECONDS)
-        for trail in list(self._trails.values()):
+        is_round = now >= self._round_at  # in between, a large fleet looks only at the jobs that have had a report
+        trails, self._reported = list(self._trails.values() if is_round else self._reported), set()
+        for trail in trails:
             if self._store and now >= trail.retry_at and trail.is_due(now, self._fleet.lull_seconds):
                 await self._save(trail, closing=False)
+        if is_round:
+            self._round_at = now + self._fleet.lull_seconds / 3
+            self._let_go(now)
+
+    def _let_go(self, now: float) -> None:
         held = set(self._fleet.jobs())
         gone = [trail for job, trail in self._trails.items() if job not in held]
         waiting = [trail for trail in gone if self._store and trail.is_due(now)]
@@ -110,10 +118,12 @@ class History:
     def _follow(self, job: Job, processes: Sequence[Process], at: float) -> None:
         if job not in self._trails:
             self._trails[job] = Trail(job, processes, self._fleet.clock())
+        trail = self._trails[job]
+        self._reported.add(trail)
         job.roster.settle()
         for process in processes:
             if process.number is not None:
-                self._trails[job].timeline.add(at, process.track)
+                trail.timeline.add(at, process.track)
 
     def _trails_of(self, uid: int | None) -> list[Trail]:
         return [trail for job, trail in self._trails.items() if uid in (None, job.uid) and job.roster.latest()]

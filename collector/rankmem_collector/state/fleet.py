@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.lull import lull_seconds
 from rankmem_collector.state import decode
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.limits import Budget, Limits
@@ -21,6 +20,8 @@ FORGET_NODE_SECONDS = 24 * 3600.0
 OLDEST_SECONDS = 3600.0  # an older report counts as this old, or its node would be forgotten as it caught up
 RESTART_SECONDS = 60.0  # a process that comes this soon after its job's end is a restart of that job
 KEEP_ENDED_SECONDS = 900.0
+ANALYSED_RANKS_PER_SECOND = 1100  # about a sixth of a core
+LONGEST_LULL_SECONDS = 14.0  # under the usual scrape interval
 
 
 @dataclass
@@ -41,8 +42,7 @@ class Fleet:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.labels: Mapping[str, str] = {}  # configured, for every job
-        self.lull_seconds = 0.0  # for which a node with no news may go unanalysed; see lull.py
-        self.is_overloaded = False
+        self.lull_seconds = 0.0  # for which a node with no news may go unanalysed; see intake/lull.py
         self._nodes: dict[str, Node] = {}
         self.budget = Budget(Limits(), lambda kind, who, reason: None)
         self.thresholds = thresholds
@@ -76,10 +76,10 @@ class Fleet:
         job = self._nodes[node].jobs_of.get(key) if node in self._nodes else None
         return (job, job.roster.live[key]) if job else None
 
-    def hear(self, report: NodeReport) -> None:
+    def hear(self, name: str, age_seconds: float) -> None:
         """Notes only that the node is there."""
-        if node := self._nodes.get(report.node):
-            node.heard_at = max(node.heard_at, self.clock() - max(0.0, report.age_seconds))
+        if node := self._nodes.get(name):
+            node.heard_at = max(node.heard_at, self.clock() - max(0.0, age_seconds))
 
     def ingest(self, report: NodeReport) -> set[Job]:
         """Returns the jobs that the report was about."""
@@ -218,6 +218,12 @@ class Fleet:
             if not job.roster.latest():
                 self._let_go({job})
         return process
+
+
+def lull_seconds(ranks: int) -> float:
+    """How long a node with no news may go unanalysed. A small fleet has time for every report."""
+    seconds = ranks / ANALYSED_RANKS_PER_SECOND
+    return min(seconds, LONGEST_LULL_SECONDS) if seconds > 1 else 0.0
 
 
 def _process_key(node: str, process_id: str) -> str:

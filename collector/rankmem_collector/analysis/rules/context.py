@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rankmem_collector.analysis.alerts import Alert, Condition, Severity
 from rankmem_collector.analysis.thresholds import Thresholds
@@ -15,7 +16,7 @@ class JobContext:
     firing: Mapping[str, Alert]
     thresholds: Thresholds
 
-    @property
+    @cached_property
     def live(self) -> list[RankTrack]:
         return [rank for rank in self.ranks if not rank.ended]
 
