@@ -17,7 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 NAME_LIMIT = 200
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # click 8.1's takes none
     """Shows the ValueError of `parse`. Given a bare function, click 8.1 shows the value, even a password."""
 
     def __init__(self, metavar: str, parse: Callable[[str], object]) -> None:

@@ -18,7 +18,8 @@ _ASCII = str.maketrans("█×", "#x")
 
 def text(value: object, style: str = "") -> Text:
     """Escaped before it is laid out, so that columns stay in line."""
-    return Text(encodable("-" if value is None else printable(str(value)), sys.stdout and sys.stdout.encoding), style)
+    encoding = sys.stdout.encoding if sys.stdout else None
+    return Text(encodable("-" if value is None else printable(str(value)), encoding), style)
 
 
 def size_or_none(size_bytes: int | None) -> str | None:
