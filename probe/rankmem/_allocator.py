@@ -115,7 +115,10 @@ class Allocators:
         self.windows[reading.device].add(reading, at_step_end)
 
 
+def settings_in_environment() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+
+
 def _configured_fraction() -> float:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
-    found = re.search(r"per_process_memory_fraction\s*:\s*(\d*\.?\d+)", settings)
+    found = re.search(r"per_process_memory_fraction\s*:\s*(\d*\.?\d+)", settings_in_environment())
     return float(found.group(1)) if found else 1.0

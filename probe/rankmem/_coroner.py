@@ -8,6 +8,7 @@ from typing import Any, Callable, TypeVar
 
 from rankmem import _census, _site, _snapshot
 from rankmem._census import Census
+from rankmem._containment import contained
 from rankmem._steps import StepCounter
 from rankmem._wire import Oom
 
@@ -60,7 +61,4 @@ class Coroner:
 
 
 def _attempt(finding: Callable[[], Result]) -> Result | None:
-    try:
-        return finding()
-    except Exception:
-        return None
+    return contained(finding)()

@@ -6,7 +6,7 @@ which no training step and no compiled graph runs.
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from rankmem._imports import after_import
 from rankmem._layouts import Coordinates, in_mesh, real_axes
@@ -31,7 +31,7 @@ class Frameworks:
         self._said: dict[str, Coordinates] = {}
 
     def watch(self) -> None:
-        after_import("torch.distributed.distributed_c10d", self._watch_world)
+        after_joining(self._world)
         after_import("megatron.core.parallel_state", lambda state: _watch_state(state, self._megatron))
         after_import("vllm.distributed.parallel_state", lambda state: _watch_state(state, self._vllm))
         for module, path, callback in (
@@ -52,14 +52,8 @@ class Frameworks:
         # Where vLLM generates for a trainer in the same process, the job's layout is the trainer's.
         self.coordinates = real_axes(merged or self._said.get("vllm", {}))
 
-    def _watch_world(self, c10d: Any) -> None:
-        after_call(c10d, "_update_default_pg", self._world)
-        if c10d.is_initialized():
-            self._world(c10d._get_default_group())
-
-    def _world(self, group: Any) -> None:
-        if group is not None:  # a new world is laid out afresh
-            self._said, self.coordinates, self.group = {}, {}, _place_in(group)
+    def _world(self, rank: int, size: int) -> None:
+        self._said, self.coordinates, self.group = {}, {}, (rank, size)  # a new world is laid out afresh
 
     def _megatron(self, state: Any) -> None:
         groups = {axis: getattr(state, name, None) for axis, name in _MEGATRON_GROUPS.items()}
@@ -104,6 +98,22 @@ class Frameworks:
         if engine.expert_parallel_group:  # one for each size that the model's layers use
             found["ep"] = max(map(_place_in, engine.expert_parallel_group.values()), key=lambda place: place[1])
         self._note("deepspeed", found)
+
+
+def after_joining(callback: Callable[[int, int], None]) -> None:
+    """Calls `callback` with the rank and the world's size, each time the process joins a default process group."""
+
+    def joined(group: Any) -> None:
+        if group is not None:
+            callback(*_place_in(group))
+
+    def watch(c10d: Any) -> None:
+        # The last thing that init_process_group does; wrapping that would put the probe in its warnings and errors.
+        after_call(c10d, "_update_default_pg", joined)
+        if c10d.is_initialized():
+            joined(c10d._get_default_group())
+
+    after_import("torch.distributed.distributed_c10d", watch)
 
 
 def _after(module_name: str, path: str, callback: Any) -> None:

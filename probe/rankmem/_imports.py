@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from rankmem._containment import contained, drop_own_frame
+
 TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -14,18 +16,11 @@ if TYPE_CHECKING:
 def after_import(name: str, callback: Callable[[Any], None]) -> None:
     module = sys.modules.get(name)
     if module is not None:
-        _call(callback, module)
+        contained(callback)(module)
         return
     _finder.waiting.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-
-
-def _call(callback: Callable[[Any], None], module: ModuleType) -> None:
-    try:
-        callback(module)
-    except Exception:
-        return
 
 
 class _Finder:
@@ -66,13 +61,7 @@ class _NotifyingLoader:
             drop_own_frame(error)
             raise
         for callback in _finder.waiting.pop(self._spec.name, []):
-            _call(callback, module)
-
-
-def drop_own_frame(error: BaseException) -> None:
-    """Takes the catching frame out of a traceback. Before Python 3.11 a bare `raise` puts it back."""
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
+            contained(callback)(module)
 
 
 _finder = _Finder()

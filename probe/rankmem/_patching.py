@@ -6,11 +6,11 @@ import contextlib
 import functools
 from typing import Any, Callable
 
-from rankmem._imports import drop_own_frame
+from rankmem._containment import contained, drop_own_frame
 
 
-def after_call(owner: Any, name: str, callback: Callable[..., None]) -> None:
-    """Calls `callback` with the same arguments each time `owner.name` returns."""
+def after_call(owner: Any, name: str, callback: Callable[..., None], *, once: bool = False) -> None:
+    """Calls `callback` with the same arguments each time `owner.name` returns, or only the first time."""
     original = getattr(owner, name, None)
     if original is None:
         return
@@ -22,21 +22,12 @@ def after_call(owner: Any, name: str, callback: Callable[..., None]) -> None:
         except BaseException as error:
             drop_own_frame(error)
             raise
-        with contextlib.suppress(Exception):
-            callback(*args, **kwargs)
+        if once and getattr(owner, name) is wrapper:  # unless another has wrapped it since
+            setattr(owner, name, original)
+        contained(callback)(*args, **kwargs)
         return result
 
     setattr(owner, name, wrapper)
-
-
-def contained(hook: Callable[..., None]) -> Callable[..., None]:
-    """`hook`, unable to raise into the job."""
-
-    def safely(*args: Any) -> None:
-        with contextlib.suppress(Exception):
-            hook(*args)
-
-    return safely
 
 
 def hide_from_compiler(torch: Any, function: Callable[..., Any]) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from typing import Any
 
-from rankmem._patching import contained
+from rankmem._containment import contained
 
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "torch._inductor.compile_worker.__main__")
 _LAUNCHER_SCRIPTS = ("torchrun", "accelerate", "deepspeed")
@@ -99,7 +100,8 @@ class ExitWatch:
         original = sys.exit
 
         def exit(status: Any = None) -> Any:
-            self._requested = status if isinstance(status, int) else int(status is not None)
+            if threading.current_thread() is threading.main_thread():  # on another, it ends only that thread
+                self._requested = status if isinstance(status, int) else int(status is not None)
             original(status)
 
         sys.exit = exit

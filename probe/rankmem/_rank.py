@@ -16,15 +16,15 @@ from rankmem._reporter import Reporter
 from rankmem._steps import StepCounter
 
 CENSUS_AFTER_STEPS = 2  # by then every optimizer has its state, also one that steps in parts
-STEP_READ_SECONDS = 0.1  # a reading costs about 40 µs, so fast steps are not all read
+STEP_READ_SECONDS = 0.1  # a reading costs about 60 µs, so fast steps are not all read
 
 
 class Rank:
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, steps: StepCounter) -> None:
         self._torch = torch
         self._pid = os.getpid()
         self._id = os.urandom(8).hex()
-        self._steps = StepCounter(torch)
+        self._steps = steps
         self._coroner = Coroner(torch, self._steps, f"{socket.gethostname()}-{self._pid}")
         self._exit = _process.ExitWatch()
         self._starting = threading.Lock()
@@ -32,7 +32,8 @@ class Rank:
         self._allocators: Allocators | None = None
         self._group: tuple[int, int] | None = None
         self._next_step_read = 0.0
-        self._counted = False
+        self._last_seen = 0.0, 0  # when a step was last more than counted, and which
+        self._has_tried_census = False
         self._census: bytes | None = None
         self._oom_count = self._sampled_steps = 0
         self._last_oom: _wire.Oom | None = None
@@ -45,31 +46,30 @@ class Rank:
         try:
             self._allocators = Allocators(self._torch)  # raises under a pluggable allocator; NVML still sees the rank
         finally:
+            self._steps.only_counts = False
             self._start()
 
-    def group_joined(self, group: Any) -> None:
-        if group is not None:
-            self._group = group.rank(), group.size()
-            self._start()
+    def group_joined(self, rank: int, size: int) -> None:
+        self._group = rank, size
+        self._start()
 
     def fraction_set(self, fraction: float, device: int) -> None:
         if self._allocators is not None:
             self._allocators.fractions[device] = fraction
 
-    def optimizer_stepped(self, optimizer: Any) -> None:
-        self._steps.note_call(optimizer, wrapper_depth=2)  # the hook is in between
-        now = time.monotonic()
+    def optimizer_stepped(self) -> None:
+        """Steps too fast for all to be read are then only counted, until the probe's thread next looks."""
+        now, steps = time.monotonic(), self._steps.count
+        (seen_at, seen_steps), self._last_seen = self._last_seen, (now, steps)
+        is_warm = steps >= CENSUS_AFTER_STEPS
+        self._steps.only_counts = is_warm and now - seen_at < STEP_READ_SECONDS * (steps - seen_steps)
         if now >= self._next_step_read:
             self._next_step_read = now + STEP_READ_SECONDS
             self._start()
             if self._allocators is not None:
                 self._allocators.read_from_job(at_step_end=True)
-        if not self._counted and self._steps.count >= CENSUS_AFTER_STEPS and self._allocators is not None:
-            self._counted = True
-            census = self._coroner.census_in_health()
-            if census is not None and self._reporter is not None:
-                self._census = _wire.census(census)
-                self._reporter.post(self._census)
+        if is_warm and not self._has_tried_census and self._allocators is not None:
+            self._take_census()
 
     def out_of_memory(self, device: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
         if self._allocators is None or self._reporter is None:
@@ -112,6 +112,13 @@ class Rank:
         if self._reporter is not None:
             self._reporter.abandon()
 
+    def _take_census(self) -> None:
+        self._has_tried_census = True
+        census = self._coroner.census_in_health()
+        if census is not None and self._reporter is not None:
+            self._census = _wire.census(census)
+            self._reporter.post(self._census)
+
     def _examine_escape(self) -> None:
         """An OOM that went without a census gets one now, while its traceback still holds the job's tensors."""
         oom = self._last_oom
@@ -148,6 +155,7 @@ class Rank:
         )
 
     def look(self) -> None:
+        self._steps.only_counts = False
         if self._allocators is not None:
             self._allocators.fold(look_for_new_cards=False)
         self._report_escape(_process.uncaught_exceptions())
@@ -162,6 +170,8 @@ class Rank:
         message = _wire.sample(steps, allocators, _process.written_bytes() if paused else None)
         for window in allocators.windows.values():
             window.restart()
+        self._next_step_read = 0.0  # a sample with no step's end is taken for a pause
+        self._steps.only_counts = False
         return message
 
     def reconnected(self) -> None:

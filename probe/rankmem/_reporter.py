@@ -104,7 +104,8 @@ class Reporter:
             self._bell_push.send(b"!", socket.MSG_NOSIGNAL)
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the job's threads
+        if threading.get_native_id() != os.getpid():  # gevent and eventlet run a "thread" on the main one
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the job's threads
         agent_stirred = False
         while True:
             last_turn = self._stopping
@@ -116,7 +117,7 @@ class Reporter:
                 return
             try:
                 agent_stirred = self._sleep()
-            except OSError:  # the job closed descriptors that it did not open
+            except Exception:  # the job closed descriptors that it did not open, or eventlet removed select.poll
                 return
 
     def _turn(self, agent_stirred: bool) -> None:

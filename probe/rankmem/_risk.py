@@ -48,9 +48,18 @@ def on_risk(callback: Callable[[Risk], object]) -> Callable[[Risk], object]:
 
     The job is in the middle of a step then, so log or set a flag, and leave CUDA and collectives to the loop.
     """
-    _callbacks.append(callback)
-    if _Heard.risk is not None:
-        _call_back(callback, _Heard.risk)
+    import signal
+
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+    def with_the_jobs_signals(risk: Risk) -> None:
+        # The probe's thread blocks them all, which this thread and any program that it starts would inherit.
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        callback(risk)
+
+    _callbacks.append(with_the_jobs_signals)
+    if (risk := _Heard.risk) is not None:
+        _call_back(with_the_jobs_signals, risk)
     return callback
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from typing import Any, Iterable, NamedTuple
 
+from rankmem._allocator import settings_in_environment
 from rankmem._heap import attributes, loaded
 from rankmem._imports import after_import
 from rankmem._ledger import bytes_of, dtype_of
@@ -41,13 +41,13 @@ def watch_checkpointing() -> None:
         global _checkpointed  # noqa: PLW0603
         _checkpointed = True
 
-    after_import("torch.utils.checkpoint", lambda module: after_call(module, "_get_autocast_kwargs", note))
+    after_import("torch.utils.checkpoint", lambda module: after_call(module, "_get_autocast_kwargs", note, once=True))
 
 
-def allocator_settings(torch: Any) -> str:
+def _allocator_settings(torch: Any) -> str:
     if hasattr(torch._C, "_accelerator_getAllocatorSettings"):  # this also knows of changes at run time
         return str(torch._C._accelerator_getAllocatorSettings())
-    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    return settings_in_environment()
 
 
 def read(
@@ -61,7 +61,7 @@ def read(
         trainable_dtype=_main_dtype(trainable),
         optimizer=", ".join(sorted({type(optimizer).__name__ for optimizer in optimizers})) or None,
         sharded_optimizer=any(type(optimizer).__name__ in _SHARDING_OPTIMIZERS for optimizer in found["optimizer"]),
-        allocator=allocator_settings(torch),
+        allocator=_allocator_settings(torch),
     )
     for parameter in found["fsdp2_parameter"][:1]:
         settings = _with_fsdp(settings, 2, attributes(parameter).get("offload_to_cpu"))

@@ -8,16 +8,39 @@ from __future__ import annotations
 import sys
 import weakref
 from types import FrameType
-from typing import Any
+from typing import Any, Callable
+
+from rankmem._containment import contained
 
 _FRAMES_BETWEEN_NESTED_STEPS = 8
 
 
 class StepCounter:
-    def __init__(self, torch: Any) -> None:
-        self.count = 0
+    """It tells of each call of Optimizer.step, except that of a usual step while it `only_counts`.
+
+    The usual step is a forward pass and one call of one optimizer. It leaves the processor's caches cold, so its cost
+    is in how many objects the hook touches. Hence the slots, and one flat method that reads no clock.
+    """
+
+    __slots__ = (
+        *("count", "only_counts", "_tell", "_is_compiling", "_is_traced", "_autograd_position"),
+        *("_position", "_known", "_stepped", "_alone", "_nests"),
+    )
+
+    def __init__(self, torch: Any, tell: Callable[[], None]) -> None:
+        """`tell` must not raise."""
+        self._tell = tell
+        compiler = getattr(torch, "compiler", None)
+        in_older_torch = getattr(getattr(torch, "_utils", None), "is_compiling", lambda: False)
+        self._is_compiling = getattr(compiler, "is_compiling", in_older_torch)
+        self._is_traced = getattr(compiler, "is_dynamo_compiling", self._is_compiling)  # cheaper, but misses export
         # Rises with each node that autograd records, so it tells whether a forward pass came between two calls.
         self._autograd_position = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", lambda: 0)
+        self.restart()
+
+    def restart(self) -> None:
+        self.count = 0
+        self.only_counts = False  # any thread may set it
         self._position = -1
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stepped: dict[int, set[int]] = {}  # in this step: optimizers, and the parts that each has updated
@@ -28,19 +51,28 @@ class StepCounter:
         """Whether autograd has recorded anything since the last call of a step."""
         return bool(self._autograd_position() > max(self._position, 0))
 
-    def note_call(self, optimizer: Any, wrapper_depth: int) -> None:
-        """torch's wrapper round Optimizer.step is `wrapper_depth` frames above the caller."""
-        position = self._autograd_position()
-        # A step leaves the processor's caches cold, so the usual loop is told with as few objects touched as can be.
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """torch's hook."""
+        is_traced = self._is_traced  # called as a method, it would be sought in the class first
+        if is_traced():  # a constant to the compiler, which then traces nothing more
+            return
+        autograd_position = self._autograd_position
+        position = autograd_position()
         if id(optimizer) == self._alone and position != self._position:
             self._position = position
             self.count += 1
-        elif _inside_another_step(sys._getframe(wrapper_depth + 1)):
-            self._alone, self._nests = 0, True
-        else:
-            self._note_outermost(optimizer, position)
+            if not self.only_counts:
+                self._tell()
+        elif not self._is_compiling():
+            self._note_unusual_call(optimizer, position, sys._getframe(1))
+            self._tell()
 
-    def _note_outermost(self, optimizer: Any, position: int) -> None:
+    @contained
+    def _note_unusual_call(self, optimizer: Any, position: int, wrapper: FrameType) -> None:
+        """`wrapper` is the frame of torch's wrapper round Optimizer.step."""
+        if _inside_another_step(wrapper):
+            self._alone, self._nests = 0, True
+            return
         after_forward, self._position = position != self._position, position
         key, part = id(optimizer), _first_parameter(optimizer)
         parts = self._stepped.get(key)
