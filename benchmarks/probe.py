@@ -20,6 +20,7 @@ JOB = Path(__file__).with_name("jobs") / "timed_steps.py"
 PART = "Probe (simulated)"
 NONE, OURS = "no monitor", "rankmem"
 WARM_UP_STEPS = 50
+STEP_LIMIT_US = 10
 
 Costs = dict[str, float]
 
@@ -65,17 +66,20 @@ def _steady_rows(turns: list[dict[str, Costs]], steps: int, no_peers: str) -> It
     def added(monitor: str, cost: Callable[[Costs], float]) -> list[float]:
         return [cost(turn[monitor]) - cost(turn[NONE]) for turn in turns]
 
-    def row(what: str, limit: float | None, unit: str, cost: Callable[[Costs], float], beside: str = "") -> Row:
+    def row(what: str, limit: float | None, unit: str, cost: Callable[[Costs], float]) -> Row:
         others = [f"{name} {spread(added(name, cost), unit)}" for name in turns[0] if name not in (NONE, OURS)]
-        target = "" if limit is None else f"≤ {limit} {unit}".replace(" %", "%").strip()
+        target = "" if limit is None else f"≤ {limit} {unit}".replace(" %", "%")
         met = None if limit is None else statistics.median(added(OURS, cost)) <= limit
-        return Row(PART, what, target, spread(added(OURS, cost), unit), beside or "; ".join(others) or no_peers, met)
+        return Row(PART, what, target, spread(added(OURS, cost), unit), "; ".join(others) or no_peers, met)
 
     def step_ms(costs: Costs) -> float:
         return costs["seconds"] / steps * 1e3
 
-    bare_step = f"a whole step takes {spread((step_ms(turn[NONE]) for turn in turns), 'ms')}"
-    yield row("Training thread, each step", 10, "µs", lambda costs: costs["hook_seconds"] / steps * 1e6, bare_step)
+    ours_us, noise_us = ([turn[monitor]["hook_seconds"] * 1e6 for turn in turns] for monitor in (OURS, NONE))
+    bare_ms = [step_ms(turn[NONE]) for turn in turns]
+    beside = f"with no probe {spread(noise_us, 'µs')}; a whole step takes {spread(bare_ms, 'ms')}"
+    met = statistics.median(ours_us) <= STEP_LIMIT_US
+    yield Row(PART, "Training thread, each step", f"≤ {STEP_LIMIT_US} µs", spread(ours_us, "µs"), beside, met)
     yield row("Wall time added to a step", None, "ms", step_ms)
     yield row("Own threads, of a core", 0.2, "%", lambda costs: costs["other_threads_seconds"] / costs["seconds"] * 100)
     yield row("Memory added", 3, "MiB", lambda costs: costs["memory_bytes"] / MIB)

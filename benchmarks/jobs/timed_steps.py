@@ -6,8 +6,10 @@ Usage: timed_steps.py MONITOR SOCKET. Each line on the socket is a number of ste
 import contextlib
 import json
 import os
+import random
 import re
 import socket
+import statistics
 import sys
 import threading
 import time
@@ -20,23 +22,45 @@ from torch.optim import optimizer as optimizers
 LAYERS = 48
 
 
-class HookTimer:
-    """The training thread's CPU time in the hooks after an optimizer step, which is where the probe runs.
+class StepEnds:
+    """The training thread's CPU time from the end of the optimizer's update until `step` returns.
 
-    Whole steps differ from each other by far more than the probe costs, so it cannot be had from them.
+    The probe runs there; whole steps differ from each other by far more than it costs. In a random half of the steps
+    torch is not given the hook, which is called afterwards so that the probe still sees every step. The two halves
+    differ by the probe and by torch's cost of calling it, and share the cost of the clock and all else.
     """
 
-    def __init__(self):
-        self.total_ns = 0
-        first = optimizers.register_optimizer_step_post_hook(self._before)
-        optimizers._global_optimizer_post_hooks.move_to_end(first.id, last=False)
-        optimizers.register_optimizer_step_post_hook(self._after)
+    def __init__(self, optimizer):
+        self._optimizer = optimizer
+        self._table = optimizers._global_optimizer_post_hooks
+        self._probes = {key: hook for key, hook in self._table.items() if hook.__module__.startswith("rankmem.")}
+        optimizer._optimizer_step_code = self._updated  # torch calls it between the update and the hooks
+        self.restart()
 
-    def _before(self, *_):
-        self.total_ns -= time.thread_time_ns()
+    def restart(self):
+        self._hooked_ns, self._unhooked_ns = [], []
 
-    def _after(self, *_):
-        self.total_ns += time.thread_time_ns()
+    def step(self):
+        if not self._hooked_ns or random.getrandbits(1):
+            self._hooked_ns.append(self._timed_step())
+            return
+        for key in self._probes:
+            del self._table[key]
+        self._unhooked_ns.append(self._timed_step())
+        for key, hook in self._probes.items():
+            hook(self._optimizer, (), {})
+            self._table[key] = hook
+
+    def added_seconds(self):
+        """With one step only, all that its end took."""
+        return (statistics.fmean(self._hooked_ns) - statistics.fmean(self._unhooked_ns or [0])) / 1e9
+
+    def _timed_step(self):
+        self._optimizer.step()
+        return time.thread_time_ns() - self._updated_ns
+
+    def _updated(self):
+        self._updated_ns = time.thread_time_ns()
 
 
 def other_threads_seconds():
@@ -73,20 +97,21 @@ def main(monitor, socket_path):
     pynvml.nvmlInit()
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, device="cuda") for _ in range(LAYERS)))
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.ones(32, 256, device="cuda")
-    round_step, hooks = start_peer(monitor, model), HookTimer()
+    round_step, ends = start_peer(monitor, model), StepEnds(optimizer)
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(socket_path)
     for line in connection.makefile():
         Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-        hooks.total_ns, others_before, began = 0, other_threads_seconds(), time.perf_counter()
+        ends.restart()
+        others_before, began = other_threads_seconds(), time.perf_counter()
         for _ in range(int(line)):
             with round_step():
                 optimizer.zero_grad()
                 model(batch).sum().backward()
-                optimizer.step()
+                ends.step()
         costs = {
             "seconds": time.perf_counter() - began,
-            "hook_seconds": hooks.total_ns / 1e9,
+            "hook_seconds": ends.added_seconds(),
             "other_threads_seconds": other_threads_seconds() - others_before,
             "passing_bytes": status_bytes("VmHWM") - status_bytes("VmRSS"),
             "memory_bytes": status_bytes("RssAnon"),
