@@ -8,7 +8,6 @@ from rankmem_proto.address import SetupError
 from rankmem_proto.local_socket import proof_of_identity
 from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest
 
-GREETING_SECONDS = 5.0
 ANSWER_SECONDS = 30.0  # longer than the agent waits for NVML
 
 
@@ -16,7 +15,7 @@ def ask_agent(socket_path: str, method: str, timeout_seconds: float = ANSWER_SEC
     silence = f"the agent at {socket_path} does not answer"
     try:
         with (
-            proof_of_identity(socket_path, GREETING_SECONDS) as metadata,
+            proof_of_identity(socket_path) as metadata,
             channels.blocking_channel(channels.unix_target(socket_path)) as channel,
         ):
             call = rpc.caller(channel, CONTROL_SERVICE, method)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 PROOF_KEY = "rankmem-proof"
+GREETING_SECONDS = 5.0  # a busy agent must not pass for none; only a frozen one makes anyone wait this long
 _HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 
-def answers(path: str, timeout_seconds: float = 1.0) -> bool:
+def answers(path: str, timeout_seconds: float = GREETING_SECONDS) -> bool:
     """Whether a server replies there. A frozen one still accepts connections, so this waits for its first byte."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
@@ -26,7 +27,7 @@ def proof_name(secret: str) -> bytes:
 
 
 @contextmanager
-def proof_of_identity(path: str, timeout_seconds: float = 2.0) -> Iterator[list[tuple[str, str]]]:
+def proof_of_identity(path: str, timeout_seconds: float = GREETING_SECONDS) -> Iterator[list[tuple[str, str]]]:
     """Yields call metadata from which the agent can tell the caller's uid.
 
     A gRPC library cannot name its own socket, so a named one is held open beside it, and the metadata points to that.

@@ -10,6 +10,7 @@ import re
 import resource
 import socket
 import time
+from unittest import mock
 
 import grpc
 import psutil
@@ -108,6 +109,7 @@ async def test_streams(served):
 
 
 @with_limits(processes=2)
+@mock.patch("rankmem_agent.streams.RECONNECT_SECONDS", 300)
 async def test_processes_count_until_they_are_reported_gone(served):
     for name in ("a", "b", "a"):
         rank = await served.join(GREEDY, process_id=name)
