@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
@@ -64,11 +65,11 @@ def _check_census(census: Census) -> None:
 
 def _check_texts(*messages: Message) -> None:
     for message in messages:
-        for name in _text_fields(type(message)):
+        for name in _text_fields(message.DESCRIPTOR):
             if len(getattr(message, name)) > TEXT_LIMIT:
                 raise RefusedError(f"{name} is longer than {TEXT_LIMIT} characters")
 
 
 @functools.cache
-def _text_fields(kind: type[Message]) -> list[str]:
-    return [field.name for field in kind.DESCRIPTOR.fields if isinstance(getattr(kind(), field.name), str)]
+def _text_fields(descriptor: Any) -> list[str]:
+    return [field.name for field in descriptor.fields if isinstance(field.default_value, str)]
