@@ -46,6 +46,7 @@ CALM = "Nothing points to an OOM. Rank 1 is fullest, with 4.0 GiB of headroom."
         (LIVE | {"alerts": [alert("OomRisk", "info", cause="capacity")]}, "info", "Nearly full", "Rank 1 is odd."),
         (LIVE | {"outcome": "unknown"}, "unknown", "Not heard from", "fallen silent."),
         ({"ranks": [rank(0), rank(1)]}, "ok", "No alerts", "Each rank has 10.0 GiB of headroom."),
+        ({"ranks": [rank(0), rank(1, None, probed=False)]}, "ok", "No alerts", "Rank 0 is fullest, with 10.0 GiB"),
         ({"ranks": [rank(0, None, probed=False)]}, "unknown", "Running", "no probe, so its headroom is not known."),
         ({"ranks": [{"rank": 0, "state": "live"}]}, "unknown", "Running", "No rank has used GPU memory so far."),
         (ended(0, 0), "ok", "Finished", "The job finished. Rank 1 was fullest, with 9.0 GiB of headroom."),

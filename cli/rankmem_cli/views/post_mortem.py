@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from rich.console import RenderableType
 from rich.padding import Padding
@@ -10,27 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import count, size
+from rankmem_collector.analysis.wording import count, lower_first, size
+from rankmem_collector.history.records import Document
+from rankmem_collector.pages.stacks import PARTS
 
-Document = dict[str, Any]
 BAR_WIDTH = 40
 RANGES_LIMIT = 12
-_ACCOUNT = {
-    "weights_bytes": "weights",
-    "gradients_bytes": "gradients",
-    "optimizer_bytes": "optimizer state",
-    "activations_bytes": "activations, temporaries",
-    "other_tensors_bytes": "other tensors",
-    "tensors_bytes": "tensors",
-    "cached_bytes": "cached",
-    "non_torch_bytes": "non-torch",
-    "stray_bytes": "stray contexts",
-    "sibling_bytes": "the job's other ranks",
-    "other_bytes": "other processes",
-    "driver_bytes": "driver",
-    "unattributed_bytes": "no owner known",
-    "free_bytes": "free",
-}
 
 
 def post_mortem(job: Document) -> Iterator[RenderableType]:
@@ -45,7 +29,7 @@ def post_mortem(job: Document) -> Iterator[RenderableType]:
     yield from _indented(oom["evidence"])
     if oom["needed_bytes"]:
         yield from _indented([f"It needed at least {size(oom['needed_bytes'])} more."])
-    yield from _indented(f"Not known: {unknown[0].lower()}{unknown[1:]}" for unknown in oom["unknowns"])
+    yield from _indented(f"Not known: {lower_first(unknown)}" for unknown in oom["unknowns"])
     if oom["account"]:
         yield _text(f"The card's {size(oom['card_bytes'])} at that moment:", "bold")
         yield Padding.indent(_account(oom), 2)
@@ -94,13 +78,13 @@ def _account(oom: Document) -> Table:
     table = Table.grid(padding=(0, 2))
     for justify in ("left", "right", "right", "left"):
         table.add_column(justify=justify, no_wrap=True)
-    for key, title in _ACCOUNT.items():
+    for key in sorted(PARTS, key=lambda key: key == "free_bytes"):  # what is left comes last
         if size_bytes := oom["account"].get(key):
             share = size_bytes / oom["card_bytes"]
             remark = "█" * round(share * BAR_WIDTH)
             if key == "cached_bytes" and oom["largest_free_bytes"] is not None:
                 remark = f"{remark} largest block {size(oom['largest_free_bytes'])}".strip()
-            table.add_row(title, size(size_bytes), f"{share:.0%}", _text(remark, "dim"))
+            table.add_row(PARTS[key], size(size_bytes), f"{share:.0%}", _text(remark, "dim"))
     return table
 
 

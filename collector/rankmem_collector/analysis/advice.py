@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from rankmem_collector.analysis.figures import OomFigures, Setup
-from rankmem_collector.analysis.wording import GIB, size
+from rankmem_collector.analysis.wording import GIB, lower_first, size, upper_first
 
 BIND_EACH_RANK = (
     "Call torch.cuda.set_device(local_rank) before any other CUDA call, and load checkpoints with "
     "map_location='cpu', so that no rank opens a context on another rank's card."
 )
+GENERATE_LESS = "Generate fewer sequences at once, or shorter ones: the KV cache grows with both."
 
 
 def advise(cause: str, figures: OomFigures, setup: Setup) -> tuple[str, ...]:
@@ -21,7 +22,7 @@ def _capacity(figures: OomFigures, setup: Setup) -> Iterator[str]:
     elif setup.phase == "optimizer":
         yield from _shrink_optimizer(setup)
     elif setup.phase == "generation":
-        yield "Generate fewer sequences at once, or shorter ones: the KV cache grows with both."
+        yield GENERATE_LESS
         yield from _shrink_weights(setup)
     elif setup.phase == "evaluation":
         yield "Lower the evaluation batch size, and move results to the CPU as they come."
@@ -38,9 +39,9 @@ def _shrink_step(setup: Setup) -> Iterator[str]:
     training = "" if setup.phase == "backward" else "when training, "
     yield f"Lower the batch size or the input's length on each GPU; {training}make up for it by accumulating gradients."
     if setup.could_add("gradient_checkpointing"):
-        yield f"{training}turn on gradient checkpointing if it is off: it trades compute for activations.".capitalize()
+        yield upper_first(f"{training}turn on gradient checkpointing if it is off: it trades compute for activations.")
     for advice in _shrink_weights(setup):
-        yield f"If even one sample does not fit: {advice[0].lower()}{advice[1:]}"
+        yield f"If even one sample does not fit: {lower_first(advice)}"
 
 
 def _shrink_weights(setup: Setup) -> Iterator[str]:
@@ -51,8 +52,7 @@ def _shrink_weights(setup: Setup) -> Iterator[str]:
         ways.append("split the model over GPUs (FSDP, ZeRO-3, tensor parallelism)")
     else:
         ways.append("spread the job over more GPUs")
-    advice = ", or ".join(ways)
-    yield f"{advice[0].upper()}{advice[1:]}."
+    yield f"{upper_first(', or '.join(ways))}."
 
 
 def _shrink_optimizer(setup: Setup) -> Iterator[str]:
@@ -70,8 +70,8 @@ def _shrink_optimizer(setup: Setup) -> Iterator[str]:
 
 
 def tidy_cache(figures: OomFigures, setup: Setup) -> Iterator[str]:
-    # Some versions ignore this setting under its newer name, PYTORCH_ALLOC_CONF.
     cached = size(figures.cached_bytes or 0)
+    # Some versions ignore these settings under the variable's newer name, PYTORCH_ALLOC_CONF.
     if setup.could_add("expandable_segments"):
         yield f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, so that the {cached} in the cache can be reused."
     elif "expandable_segments" in setup.unavailable and setup.could_add("max_split_size"):
@@ -97,6 +97,10 @@ def _other_process(figures: OomFigures, setup: Setup) -> Iterator[str]:
 
 def _stray_context(figures: OomFigures, setup: Setup) -> Iterator[str]:
     yield BIND_EACH_RANK
+
+
+def free_stray_contexts(figures: OomFigures) -> str:
+    return f"{BIND_EACH_RANK} That frees {size(figures.bytes_held_by('stray'))}."
 
 
 def _non_torch(figures: OomFigures, setup: Setup) -> Iterator[str]:

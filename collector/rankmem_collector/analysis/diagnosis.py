@@ -14,6 +14,9 @@ NEIGHBOUR_SHARE = 0.10  # of the card, when the other processes are known one by
 STRAY_SHARE = 0.03
 FULL_SHARE = 0.90  # of the card; with more than this in tensors, a tidier cache only delays the OOM
 FULL_SHARE_OF_OBTAINABLE = 0.97
+SPARE_BYTES, SPARE_SHARE = 256 * MIB, 0.03  # with both still free after the request, the card did not refuse it
+
+_FIGURES_MISSING = "unknown", "A GPU allocation failed, but the figures that would say why are missing."
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ def _cause(figures: OomFigures) -> tuple[str, str]:
     if figures.refused_by_cap or _passes_cap(figures):
         return "fraction_cap", "The process reached its own memory cap (per_process_memory_fraction)."
     if requested is None or not total or figures.allocated_bytes is None:
-        return "unknown", "A GPU allocation failed, but the figures that would say why are missing."
-    if free is not None and free - requested > max(256 * MIB, 0.03 * total):
+        return _FIGURES_MISSING
+    if free is not None and free - requested > max(SPARE_BYTES, SPARE_SHARE * total):
         return "unknown", "The card had room for the request, yet it was refused."
     if figures.allocated_bytes + requested <= total:
         if free is None:
-            return "unknown", "A GPU allocation failed, but the figures that would say why are missing."
+            return _FIGURES_MISSING
         if verdict := _taken_outside(figures, total):
             return verdict
         if _is_fragmented(figures, requested, total, free):

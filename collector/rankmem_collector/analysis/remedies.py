@@ -1,9 +1,9 @@
 """Advice that fits one job, from what its post-mortem knows. What that cannot improve on comes from `advice`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rankmem_collector.analysis.advice import BIND_EACH_RANK, advise
+from rankmem_collector.analysis.advice import advise, free_stray_contexts
 from rankmem_collector.analysis.case import Case
 from rankmem_collector.analysis.leaks import Leak
 from rankmem_collector.analysis.savings import ways_to_shrink
@@ -27,7 +27,7 @@ def _remedies(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
     elif cause == "capacity" or (cause == "unknown" and not case.account):
         yield from _shrink(case)
     elif cause == "stray_context":
-        yield f"{BIND_EACH_RANK} That frees {size(figures.bytes_held_by('stray'))}."
+        yield free_stray_contexts(figures)
     elif cause == "other_process" and figures.others:
         yield from _clear_card(case)
     elif cause == "non_torch" and has_risen:
@@ -46,8 +46,8 @@ def _remedies(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
         yield from advise(cause, figures, case.setup)
 
 
-def _shrink(case: Case) -> Iterator[str]:
-    yield from ways_to_shrink(case) or advise("capacity", case.figures, case.setup)
+def _shrink(case: Case) -> Sequence[str]:
+    return ways_to_shrink(case) or advise("capacity", case.figures, case.setup)
 
 
 def _stop_leak(leak: Leak) -> str:
@@ -90,15 +90,15 @@ def _clear_card(case: Case) -> Iterator[str]:
 def _leave_room(case: Case) -> Iterator[str]:
     figures = case.figures
     source, cached_bytes, free_bytes = figures.source, figures.cached_bytes or 0, figures.free_bytes or 0
-    tenth_bytes = (figures.total_bytes or 0) // 10
-    if cached_bytes > max(free_bytes, tenth_bytes // 10):
+    total_bytes = figures.total_bytes or 0
+    if cached_bytes > max(free_bytes, total_bytes // 100):
         yield (
             f"Call torch.cuda.empty_cache() before the call that fails: {source} cannot use PyTorch's cache. "
             f"That gives it up to {size(cached_bytes)}."
         )
-    if source == "CUDA" and free_bytes > tenth_bytes:
+    if source == "CUDA" and free_bytes > total_bytes // 10:
         yield "The card had room, so try pin_memory=False: a failure to pin host memory reads the same."
-    if (figures.non_torch_bytes or 0) > max(figures.allocated_bytes or 0, tenth_bytes):
+    if (figures.non_torch_bytes or 0) > max(figures.allocated_bytes or 0, total_bytes // 10):
         yield from advise("non_torch", replace(figures, source="allocator"), case.setup)
     else:
         yield f"Leave {source} room: make its first call, such as one collective, before the model fills the card."

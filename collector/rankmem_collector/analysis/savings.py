@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankmem_collector.analysis.advice import BIND_EACH_RANK, tidy_cache
+from rankmem_collector.analysis.advice import GENERATE_LESS, free_stray_contexts, tidy_cache
 from rankmem_collector.analysis.case import Case
 from rankmem_collector.analysis.census import Parts
 from rankmem_collector.analysis.wording import GIB, size
@@ -61,22 +61,23 @@ def _activations(case: Case, activations_bytes: int, keep_batch: bool) -> Iterat
     most_bytes = activations_bytes + (case.figures.requested_bytes or 0)
     if not _is_training(case):  # with no graph, a step's tensors look like any others
         most_bytes += case.parts.other_tensors_bytes if case.parts else 0
-    if keep_batch:
-        pass
-    elif case.phase == "generation":
-        yield _Way("Generate fewer sequences at once, or shorter ones: the KV cache grows with both.", most_bytes)
-    elif case.phase == "evaluation":
-        yield _Way(
-            "Evaluate on smaller batches or shorter inputs, and move results to the CPU as they come.", most_bytes
-        )
-    else:
-        lower = "Lower the batch size, and accumulate gradients to make up for it; or shorten the inputs"
-        lower = "Shorten the inputs, since the batch is already 1" if case.settings.micro_batch_size == 1 else lower
-        yield _Way(f"{lower}. Activations, with this request, had reached {size(most_bytes)}.", most_bytes)
+    if not keep_batch:
+        yield _Way(_smaller_batch(case, most_bytes), most_bytes)
     if _is_training(case) and case.setup.could_add("gradient_checkpointing"):
         unsure = "" if case.settings.gradient_checkpointing is False else " if it is off"
         advice = f"Turn on gradient checkpointing{unsure}: it recomputes activations instead of keeping them."
         yield _Way(advice, activations_bytes)
+
+
+def _smaller_batch(case: Case, most_bytes: int) -> str:
+    if case.phase == "generation":
+        return GENERATE_LESS
+    if case.phase == "evaluation":
+        return "Evaluate on smaller batches or shorter inputs, and move results to the CPU as they come."
+    lower = "Lower the batch size, and accumulate gradients to make up for it; or shorten the inputs"
+    if case.settings.micro_batch_size == 1:
+        lower = "Shorten the inputs, since the batch is already 1"
+    return f"{lower}. Activations, with this request, had reached {size(most_bytes)}."
 
 
 def _loose_tensors(case: Case, other_bytes: int, limit_bytes: int) -> Iterator[_Way]:
@@ -158,7 +159,7 @@ def _less_state(case: Case, model: Parts) -> Iterator[_Way]:
 
 def _surroundings(case: Case) -> Iterator[_Way]:
     figures = case.figures
-    stray_bytes, cached_bytes = figures.bytes_held_by("stray"), figures.cached_bytes or 0
-    yield _Way(f"{BIND_EACH_RANK} That frees {size(stray_bytes)}.", stray_bytes)
+    yield _Way(free_stray_contexts(figures), figures.bytes_held_by("stray"))
+    cached_bytes = figures.cached_bytes or 0
     if cached_bytes >= GIB and not case.model_excess_bytes:
         yield from (_Way(advice, cached_bytes) for advice in tidy_cache(figures, case.setup))

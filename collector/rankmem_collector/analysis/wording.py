@@ -1,4 +1,4 @@
-"""Sizes, durations and counts as people read them."""
+"""Sizes, durations, counts and sentences as people read them."""
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -21,3 +21,12 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def upper_first(text: str) -> str:
+    """Unlike str.capitalize, it leaves names such as GPU as they are."""
+    return text[:1].upper() + text[1:]
+
+
+def lower_first(text: str) -> str:
+    return text[:1].lower() + text[1:]

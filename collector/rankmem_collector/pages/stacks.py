@@ -3,7 +3,7 @@
 from rankmem_collector.analysis.census import share_out
 from rankmem_collector.history.records import Document
 
-# In the order in which they are drawn. An OOM's `account` has these keys too.
+# What each part of a card is called, in the order in which they are drawn. An OOM's `account` has these keys too.
 PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -38,6 +38,10 @@ def fullness(rank: Document) -> tuple[bool, int, int, int]:
     """Sorts the fullest first."""
     headroom = rank.get("headroom_bytes")
     return headroom is None, headroom or 0, -(need_bytes(rank) or rank.get("host_bytes") or 0), rank.get("rank") or 0
+
+
+def fullest_rank(job: Document) -> Document:
+    return min(job.get("ranks") or (), key=fullness, default={})
 
 
 def stack(rank: Document) -> dict[str, int]:

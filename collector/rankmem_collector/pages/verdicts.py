@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from rankmem_collector.analysis.wording import count, duration, size
+from rankmem_collector.analysis.wording import MIB, count, duration, size, upper_first
 from rankmem_collector.history.records import Document
-from rankmem_collector.pages.stacks import fullness, need_bytes
+from rankmem_collector.pages.stacks import fullest_rank, need_bytes
 
 Level = Literal["critical", "warning", "info", "unknown", "ok"]
 LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "unknown", "ok")
@@ -44,11 +44,11 @@ class Verdict:
 def verdict(job: Document) -> Verdict:
     ending = outcome(job)
     firing = sorted(firing_alerts(job), key=_loudness)
-    oom = first_oom(job)
+    oom = _first_oom(job)
     if oom and (ending == "oom" or (ending == "running" and any(a.get("name") == "OutOfMemory" for a in firing))):
         headline = oom.get("headline") or f"rank {oom.get('rank')} ran out of memory"
         return Verdict(*_OUTCOMES["oom"], _sentence(headline), oom.get("summary") or "", oom.get("rank"))
-    fullest: Document = min(job.get("ranks") or (), key=fullness, default={})
+    fullest = fullest_rank(job)
     if ending == "running":
         return _of_running(job, fullest, firing)
     level, label = _OUTCOMES[ending]
@@ -87,10 +87,10 @@ def outcome(job: Document) -> str:
     statuses = {rank.get("exit_status") for rank in ranks}
     if statuses == {0}:
         return "finished"
-    return "oom" if first_oom(job) else "failed" if statuses - {0, None} else "ended"
+    return "oom" if _first_oom(job) else "failed" if statuses - {0, None} else "ended"
 
 
-def first_oom(job: Document) -> Document | None:
+def _first_oom(job: Document) -> Document | None:
     fatal = [oom for oom in job.get("ooms") or () if oom.get("fatal")]
     return min(fatal, key=lambda oom: not oom.get("first"), default=None)
 
@@ -130,7 +130,7 @@ def _room(rank: Document, job: Document, *, past: bool) -> str:
         return f"{who} {held} {size(need)}; {why}, so its headroom is not known."
     if len(job["ranks"]) == 1:
         return f"It {had} {size(headroom)} of headroom."
-    if all((each.get("headroom_bytes") or 0) - headroom < 1 << 20 for each in job["ranks"]):
+    if all(each.get("headroom_bytes") is not None and each["headroom_bytes"] - headroom < MIB for each in job["ranks"]):
         return f"Each rank {had} {size(headroom)} of headroom."
     return f"{who} {was} fullest, with {size(headroom)} of headroom."
 
@@ -140,7 +140,7 @@ def _how_it_ended(job: Document, ending: str) -> str:
         failed = sum(bool(rank.get("exit_status")) for rank in job.get("ranks") or ())
         return f"{count(failed, 'rank')} failed, with no fatal OOM."
     if ending == "finished":
-        return "The job finished, after an OOM and a restart." if first_oom(job) else "The job finished."
+        return "The job finished, after an OOM and a restart." if _first_oom(job) else "The job finished."
     return "The job ran out of memory." if ending == "oom" else "The job ended, with no fatal OOM."
 
 
@@ -169,4 +169,4 @@ def _loudness(alert: Document) -> tuple[int, bool]:
 
 
 def _sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:].removesuffix('.')}." if text else ""
+    return f"{upper_first(text.removesuffix('.'))}." if text else ""

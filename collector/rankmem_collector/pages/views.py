@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from rankmem_collector.history.records import Document, Record
-from rankmem_collector.pages.stacks import fullness, need_bytes, stack
+from rankmem_collector.pages.stacks import fullest_rank, fullness, need_bytes, stack
 from rankmem_collector.pages.verdicts import outcome, verdict
 
 
@@ -20,8 +20,7 @@ def job_view(job: Document) -> Document:
 
 def glance(job: Document) -> Document:
     """What a row gains when the whole job is at hand."""
-    fullest: Document = min(job.get("ranks") or (), key=fullness, default={})
-    return {"verdict": asdict(verdict(job)), "stack": stack(fullest)}
+    return {"verdict": asdict(verdict(job)), "stack": stack(fullest_rank(job))}
 
 
 def job_row(job: Document, record_id: str, as_of: float) -> Document:
