@@ -15,6 +15,7 @@ import json
 import os
 import queue
 import secrets
+import struct
 import subprocess
 import sys
 import threading
@@ -91,10 +92,10 @@ class _Player:
             self._deliver(sample=self._sample())
 
     def hold(self, mib, card):
-        gpu_uuid = _take_simulated(card, mib * MIB) if "GPUSIM_LEDGER" in os.environ else ""
+        properties = _take_simulated(card, mib * MIB) if "GPUSIM_LEDGER" in os.environ else {}
         held = mib * MIB + self._cards.get(card, Allocator()).allocated_bytes
         figures = dict.fromkeys(("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "high_bytes"), held)
-        self._cards = self._cards | {card: Allocator(device=card, gpu_uuid=gpu_uuid, **figures)}
+        self._cards = self._cards | {card: Allocator(device=card, **properties, **figures)}
         self._deliver(sample=self._sample())
 
     def step(self, steps):
@@ -144,12 +145,13 @@ class _Player:
 
 
 def _take_simulated(card, size_bytes):
-    """Returns the card's UUID, as torch spells it."""
+    """Returns the card's UUID and size, as torch gives them."""
     cuda, properties = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
     assert cuda.cudaSetDevice(card) == 0
     assert not size_bytes or cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size_bytes)) == 0
     cuda.cudaGetDeviceProperties(properties, card)
-    return str(uuid.UUID(bytes=properties.raw[256:272]))
+    raw_uuid, total_bytes = struct.unpack_from("16s16xQ", properties, 256)
+    return {"gpu_uuid": str(uuid.UUID(bytes=raw_uuid)), "device_total_bytes": total_bytes}
 
 
 if __name__ == "__main__":
