@@ -27,3 +27,22 @@ class NodeClocks:
     def seconds_of(self, instant: Instant) -> float:
         """On the collector's clock."""
         return instant.seconds + self._offsets.get(instant.node, (0.0,))[0]
+
+
+class JobClock:
+    """Sample time for a job on many nodes: how far any of them has come, told on the clock of the first.
+
+    A node that joins with old reports and catches up does not move it, or a thousand of them would make it race.
+    """
+
+    def __init__(self) -> None:
+        self._clocks = NodeClocks()
+        self._began: Instant | None = None
+        self._seconds = 0.0
+
+    def advance(self, sent: Instant, heard_seconds: float) -> float:
+        """Returns the seconds since the first report."""
+        self._clocks.note(sent, heard_seconds)
+        began = self._began = self._began or sent
+        self._seconds = max(self._seconds, self._clocks.seconds_of(sent) - self._clocks.seconds_of(began))
+        return self._seconds

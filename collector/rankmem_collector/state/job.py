@@ -4,7 +4,7 @@ import math
 
 from rankmem_collector.analysis import rules
 from rankmem_collector.analysis.alerts import AlertBook
-from rankmem_collector.analysis.clocks import Instant
+from rankmem_collector.analysis.clocks import Instant, JobClock
 from rankmem_collector.analysis.ooms import Oom, OomLog, out_of_memory
 from rankmem_collector.analysis.post_mortem import examine
 from rankmem_collector.analysis.rules.context import JobContext
@@ -36,9 +36,8 @@ class Job:
         self._thresholds = thresholds
         self._fresh_fatal: list[Oom] = []
         self._fatal_heard_at = 0.0
-        self._seconds = 0.0
+        self._clock = JobClock()
         self._evaluated_seconds = -math.inf
-        self._clock_offsets: dict[str, float] = {}
 
     @property
     def launcher(self) -> str:
@@ -75,14 +74,12 @@ class Job:
 
     def evaluate(self, report: NodeReport) -> None:
         self.ooms.clocks.note(Instant(report.node, report.monotonic_seconds), self.heard_at)
-        # Each node has a clock of its own. The job's is set by whichever has gone furthest since it joined.
-        offset = self._clock_offsets.setdefault(report.agent_id, report.monotonic_seconds - self._seconds)
-        self._seconds = max(self._seconds, report.monotonic_seconds - offset)
-        if self.roster.live and self._seconds - self._evaluated_seconds >= self._evaluate_seconds():
-            self._evaluated_seconds = self._seconds
+        seconds = self._clock.advance(Instant(report.agent_id, report.monotonic_seconds), self.heard_at)
+        if self.roster.live and seconds - self._evaluated_seconds >= self._evaluate_seconds():
+            self._evaluated_seconds = seconds
             ranks = [process.track for process in self.roster.latest()]
             context = JobContext(ranks, self.roster.world_size, self.alerts.firing, self._thresholds)
-            self.alerts.update(rules.conditions(context), self._seconds, report.at)
+            self.alerts.update(rules.conditions(context), seconds, report.at)
 
     def _evaluate_seconds(self) -> float:
         return max(EVALUATE_SECONDS, len(self.roster.live) / EVALUATED_RANKS_PER_SECOND)

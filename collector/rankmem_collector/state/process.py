@@ -1,5 +1,6 @@
 """One process of a job. A rank is usually one process, but a restart gives it another."""
 
+import copy
 from collections.abc import Mapping
 
 from rankmem_collector.analysis.census import Census
@@ -61,7 +62,7 @@ class Process:
         track, was_idle = self.track, self.is_idle
         renamed = rank.identity != self.identity
         if renamed:
-            self.identity.CopyFrom(rank.identity)
+            self.identity = copy.deepcopy(rank.identity)  # the original would keep its whole report alive
             track.coordinates = {each.axis: (each.index, each.size) for each in rank.identity.coordinates}
         track.seconds = report.monotonic_seconds
         if rank.HasField("host_bytes") or track.host is None:
