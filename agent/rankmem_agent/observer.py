@@ -36,6 +36,7 @@ async def observe(
         observation.MergeFrom(of_host)
         observation.refusals.update(ranks.quotas.refusals)
         yield observation
+        ranks.cycle_reported()
 
         ended = time.monotonic()
         if ended + LEAST_GAP_SECONDS >= due:

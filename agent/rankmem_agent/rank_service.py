@@ -45,6 +45,7 @@ class RankService:
         self._poll_ended = asyncio.Event()
         self._cycle_ended = asyncio.Event()
         self._next_cycle_ended = asyncio.Event()
+        self._reported, self._next_reported = asyncio.Event(), asyncio.Event()
         self._shedding: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -57,6 +58,7 @@ class RankService:
     def begin_cycle(self) -> None:
         self.urgent.clear()
         self._cycle_ended, self._next_cycle_ended = self._next_cycle_ended, asyncio.Event()
+        self._reported, self._next_reported = self._next_reported, asyncio.Event()
         for process in self._processes.values():
             process.messages = 0
         self.quotas.begin_cycle()
@@ -65,6 +67,13 @@ class RankService:
 
     def end_cycle(self) -> None:
         self._cycle_ended.set()
+
+    def cycle_reported(self) -> None:
+        self._reported.set()
+
+    async def all_reported(self) -> None:
+        """Returns once what the ranks have said so far is on its way to the collectors."""
+        await (self._next_reported if self._events else self._reported).wait()
 
     async def poll(self, *, only_reserving: bool = False) -> list[RankEvent]:
         """Asks the ranks for samples, and returns all that has come since the last call."""

@@ -8,17 +8,20 @@ from typing import Any
 import grpc
 
 from rankmem_agent import peers
+from rankmem_agent.rank_service import RankService
 from rankmem_agent.threads import in_own_thread
 from rankmem_agent.uplink import Uplink
+from rankmem_agent.waiting import at_most
 from rankmem_proto import rpc
 from rankmem_proto.asking import UnreachableError, ask_all
 
 TIMEOUT_SECONDS = 20.0
+CYCLE_SECONDS = 3.0  # for the agent's own report; a client waits five for its answer
 QUESTIONS_AT_ONCE = 4  # for each user
 OPEN_TO_ALL = {"Describe"}  # any other question, however new, is narrowed or fails
 
 
-def query_relay(uplink: Uplink) -> grpc.GenericRpcHandler:
+def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
     turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(QUESTIONS_AT_ONCE))
 
     async def ask(uid: int | None, method: str, request: Any) -> Any:
@@ -40,6 +43,8 @@ def query_relay(uplink: Uplink) -> grpc.GenericRpcHandler:
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the agent cannot tell which user is asking")
                 if uid != 0:
                     request.uid = uid
+            if getattr(request, "run_id", ""):  # a short job can end before a slow cycle has told of it
+                await at_most(CYCLE_SECONDS, ranks.all_reported())
             try:
                 return await ask(uid, method, request)
             except UnreachableError as error:

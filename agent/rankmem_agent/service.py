@@ -115,13 +115,12 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         stack.push_async_callback(cards.close)
         stack.callback(ranks.close)
         last_words = LastWords(stack.enter_context(listening(settings.socket_path, settings.keeper)), ranks.quotas)
-        handlers = ranks.handlers(), query_relay(uplink), control_service(cards)
+        handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(cards)
         server = await stack.enter_async_context(
             channels.serving(
                 *handlers,
                 message_limit_bytes=channels.RANK_MESSAGE_LIMIT_BYTES,
                 connection_limit=channels.NODE_CONNECTION_LIMIT,
-                more_options=channels.NODE_OPTIONS,
             )
         )
         server.add_insecure_port(channels.unix_target(settings.socket_path))

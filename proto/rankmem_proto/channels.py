@@ -27,8 +27,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # a large job's report
     ("grpc.use_local_subchannel_pool", 1),
 ]
-NODE_OPTIONS = [("grpc.enable_channelz", 0)]  # statistics that nothing reads, kept for each message
-_REPORTING_OPTIONS = [*NODE_OPTIONS, ("grpc.http2.bdp_probe", 0)]  # or a ping would follow each answer
+_NO_CHANNELZ = ("grpc.enable_channelz", 0)  # statistics that nothing reads, kept for each message
+_REPORTING_OPTIONS = [_NO_CHANNELZ, ("grpc.http2.bdp_probe", 0)]  # or a ping would follow each answer
 
 
 def unix_target(path: str | os.PathLike[str]) -> str:
@@ -85,7 +85,6 @@ def new_server(
     message_limit_bytes: int,
     connection_limit: int = FLEET_CONNECTION_LIMIT,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
-    more_options: Sequence[tuple[str, int]] = (),
 ) -> grpc.aio.Server:
     """A server for `handlers` and the standard health service."""
     options = [
@@ -98,7 +97,7 @@ def new_server(
         # After a restart all clients call at once, and by default those past the first thousand are cancelled.
         ("grpc.server.max_pending_requests", connection_limit),
         ("grpc.server.max_pending_requests_hard_limit", connection_limit),
-        *more_options,
+        _NO_CHANNELZ,
     ]
     server = grpc.aio.server(handlers=handlers, interceptors=interceptors, options=options)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
@@ -110,7 +109,6 @@ async def serving(
     *handlers: grpc.GenericRpcHandler,
     message_limit_bytes: int,
     connection_limit: int = FLEET_CONNECTION_LIMIT,
-    more_options: Sequence[tuple[str, int]] = (),
 ) -> AsyncIterator[grpc.aio.Server]:
     """A new server that stops in silence at the end. Give it a port, and start it."""
     calls = _Calls()
@@ -119,7 +117,6 @@ async def serving(
         message_limit_bytes=message_limit_bytes,
         connection_limit=connection_limit,
         interceptors=[calls],
-        more_options=more_options,
     )
     try:
         yield server

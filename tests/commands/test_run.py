@@ -11,13 +11,14 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from support.host import HOLLOW, METRICS, PYTHON, RANKMEM, series_at
+from support.host import HOLLOW, METRICS, PROGRAMS, PYTHON, RANKMEM, series_at
 from support.programs import free_address
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
 RUN = (RANKMEM, "run", "--")
 WAITING_RANK = (PYTHON, "-c", "import sys, torch; sys.stdin.read()")
+SLOW_NVML = {"GPUSIM_NVML_MS": "2000"}
 ECHO_SIGNALS = """
 import signal
 heard = {signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
@@ -51,6 +52,15 @@ def test_bytes_arguments_and_the_exit_status_pass_untouched(bare_host):
         rb"rankmem: the page is at \S+ and metrics are at \S+\n--help\|\|\xff \*\|rankmem: saw no rank.*\n",
         result.stderr,
     )
+
+
+def test_a_job_that_ends_while_nvml_is_being_read_is_still_summed_up(hosts):
+    host = hosts(gpus=1)
+    slow_rankmem = (PYTHON, PROGRAMS / "patient_agent.py")
+    result = host.finish(
+        *slow_rankmem, "run", "--job-id", "brief", "--", PYTHON, "-c", "import torch", cwd=HOLLOW, env=SLOW_NVML
+    )
+    assert "Job brief" in result.stderr
 
 
 def test_the_job_inherits_what_it_would_have_without_rankmem(bare_host):

@@ -1,5 +1,6 @@
 """What `run` asks the agent that watches its job."""
 
+import itertools
 import time
 
 from rankmem_cli.client import Client, UnreachableError
@@ -8,7 +9,7 @@ from rankmem_collector.history.records import Document
 from rankmem_proto.v1.query_pb2 import JobsRequest
 
 LAST_REPORTS_SECONDS = 3.0  # for the ranks' ends to reach the collector
-FIRST_REPORT_SECONDS = 0.3
+LEAST_QUESTIONS = 6  # counted, since a machine that stalls would use up a time
 
 
 def announce(socket_path: str, url_query: str) -> None:
@@ -20,14 +21,16 @@ def announce(socket_path: str, url_query: str) -> None:
 
 
 def final_jobs(socket_path: str, run_id: str) -> list[Document]:
-    began = time.monotonic()
-    while True:
-        jobs = Client(socket_path=socket_path).jobs(JobsRequest(run_id=run_id))
-        waited = time.monotonic() - began
-        is_settled = all(job["ended_at"] for job in jobs) if jobs else waited > FIRST_REPORT_SECONDS
-        if is_settled or waited > LAST_REPORTS_SECONDS:
-            return jobs
+    """The agent holds each question until it has sent what it has heard."""
+    client, request = Client(socket_path=socket_path), JobsRequest(run_id=run_id)
+    jobs, began = client.jobs(request), time.monotonic()
+    for asked in itertools.count(1):
+        is_settled = all(job["ended_at"] for job in jobs) if jobs else asked >= LEAST_QUESTIONS
+        if is_settled or (asked >= LEAST_QUESTIONS and time.monotonic() - began > LAST_REPORTS_SECONDS):
+            break
         time.sleep(0.05)
+        jobs = client.jobs(request)
+    return jobs
 
 
 def with_their_timelines(jobs: list[Document], socket_path: str) -> list[Document]:
