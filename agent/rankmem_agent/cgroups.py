@@ -46,14 +46,12 @@ class Cgroups:
         self.node_kill_counter = f"{proc}/vmstat"
 
     def path_of(self, pid: int) -> str | None:
-        """The process's memory cgroup, as a folder."""
+        """The process's memory cgroup, as a folder. Outside our cgroup namespace it has "..", and only names it."""
         try:
             lines = (self._proc / str(pid) / "cgroup").read_text(errors="replace").splitlines()
         except OSError:
             return None
         paths = {name: path for line in lines for _, names, path in [line.split(":", 2)] for name in names.split(",")}
-        if ".." in paths.get("memory", paths.get("", "")).split("/"):
-            return None  # outside our cgroup namespace, whose own limits say nothing of it
         if "memory" in paths:
             return self._mount + "/memory" + paths["memory"]
         return self._mount + paths[""] if "" in paths else None
@@ -75,7 +73,7 @@ class Cgroups:
 
     def _with_ancestors(self, path: str | None) -> list[str]:
         folders, folder = [], (path or "").rstrip("/")
-        while folder.startswith(self._mount):
+        while folder.startswith(self._mount) and ".." not in folder.split("/"):  # our own limits say nothing of it
             folders.append(folder)
             folder = folder.rpartition("/")[0]
         return folders

@@ -159,7 +159,14 @@ def test_a_rank_that_ended_otherwise_was_not_the_victim(machine):
     assert machine.kills_after(a=SIGTERM, b=1, c=None) == {}
 
 
-def test_a_process_outside_the_agents_cgroup_namespace_has_no_known_limit(tmp_path):
+def test_a_process_outside_the_agents_cgroup_namespace_has_a_name_and_no_known_limit(tmp_path):
     (tmp_path / str(PID)).mkdir()
     (tmp_path / str(PID) / "cgroup").write_text("0::/../../pod1/container\n")
-    assert Cgroups(tmp_path, tmp_path / "cgroup").path_of(PID) is None
+    (own := tmp_path / "cgroup").mkdir()
+    for name, text in (("max", "1000"), ("current", "10"), ("stat", ""), ("events", "oom_kill 1")):
+        (own / f"memory.{name}").write_text(text)
+    cgroups = Cgroups(tmp_path, own)
+    assert len(cgroups.limits(str(own))) == len(cgroups.kill_counters(str(own))) == 1
+    path = cgroups.path_of(PID)
+    assert path.endswith("/pod1/container")
+    assert cgroups.limits(path) == cgroups.kill_counters(path) == []
