@@ -29,12 +29,6 @@ install_release() {
 copy_probe() {
   rm -rf "$probe.new" && mkdir -p $opt/probes
   cp -pRT "$release"/lib/python*/site-packages/rankmem_cli/probe_dir "$probe.new"
-  cat >>"$probe.new/rankmem/__init__.py" <<'END'
-
-
-# Added by deploy/install. A job loads most of the probe late, and must get this release's even after an upgrade.
-__path__[:] = map(__import__("os").path.realpath, __path__)
-END
   try "compile the probe" "$python" -Im compileall -q "$probe.new"
   mv -T "$probe.new" "$probe"
 }

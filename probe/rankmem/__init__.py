@@ -5,10 +5,15 @@ It uses the standard library only, and does nothing until the job itself imports
 
 from __future__ import annotations
 
+import os
+
 from rankmem import _imports
 from rankmem._risk import Risk, at_risk, on_risk
 
 __all__ = ["Risk", "at_risk", "attach", "on_risk"]
+
+# A job loads most of the probe late, and must get this release's even if an upgrade has moved a link since.
+__path__[:] = map(os.path.realpath, __path__)
 
 _attached = False
 
