@@ -1,8 +1,10 @@
 """`rankmem collector`: joins the nodes' reports into jobs."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import os
 import resource
 
 import click
@@ -75,5 +77,7 @@ def _prepare_for_a_large_fleet() -> None:
 
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # each message takes several turns of the loop
     gc.set_threshold(100_000, 20, 50)  # a full collection walks every rank's history, and stops all else meanwhile
+    with contextlib.suppress(OSError):  # or on one core, grpcio's threads interrupt analysis for each message
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each agent

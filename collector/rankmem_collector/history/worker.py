@@ -22,7 +22,13 @@ class Worker:
             self._thread.start()
         future: Future[Result] = Future()
         self._calls.put((function, future))
-        return await asyncio.wait_for(asyncio.wrap_future(future), timeout_seconds)
+        result = asyncio.wrap_future(future)
+        try:  # before Python 3.12, asyncio.wait_for loses a cancellation that comes as the call ends
+            if not (await asyncio.wait([result], timeout=timeout_seconds))[0]:
+                raise asyncio.TimeoutError
+            return result.result()
+        finally:
+            result.cancel()
 
     def close(self) -> None:
         self._calls.put(None)
