@@ -26,6 +26,7 @@ from support.host import Collector, Host
 from support.programs import free_port
 
 SCRAPE_SECONDS = 15
+ROUNDS = 18  # long enough for history to store every live job once
 LEAKS = 5
 RANK = 3  # the place on its node of a rank that leaks or dies
 LEAKED_BYTES = 23 * GIB  # by the end: four fifths of a rank's headroom
@@ -57,7 +58,7 @@ def measure(quick: bool) -> Iterator[Row]:
         return
     growth = {nodes: _run(nodes, one_job=False, settle=15, rounds=2) for nodes in (20, 200)}
     for one_job in (True, False):
-        outcome = growth[2048] = _run(2048, one_job=one_job, settle=60, rounds=4)
+        outcome = growth[2048] = _run(2048, one_job=one_job, settle=60, rounds=ROUNDS)
         yield from _rows(f"Collector, 16,384 ranks as {'one job' if one_job else '2,048 jobs'}", outcome, 2048)
     yield Row("Collector", "The same scrape through prometheus-client", "", "", _plain_scrape(outcome.text))
     yield from _growth_rows(growth)
