@@ -80,7 +80,7 @@ class _Calls(grpc.aio.ServerInterceptor):
         return await continuation(handler_call_details)
 
 
-def new_server(
+def _new_server(
     *handlers: grpc.GenericRpcHandler,
     message_limit_bytes: int,
     connection_limit: int = FLEET_CONNECTION_LIMIT,
@@ -112,7 +112,7 @@ async def serving(
 ) -> AsyncIterator[grpc.aio.Server]:
     """A new server that stops in silence at the end. Give it a port, and start it."""
     calls = _Calls()
-    server = new_server(
+    server = _new_server(
         *handlers,
         message_limit_bytes=message_limit_bytes,
         connection_limit=connection_limit,

@@ -7,6 +7,7 @@ from benchmarks.fleet_load import MIB, make_nodes
 
 from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.health import Health
+from rankmem_collector.intake.lateness import Lateness
 from rankmem_collector.intake.stream import Stream
 from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS, Fleet, lull_seconds
 from support.scrape import scraped_samples
@@ -20,7 +21,8 @@ class Large:
         self.fleet = Fleet(Thresholds(), clock=lambda: self.now + self.behind_seconds)
         self.nodes = make_nodes(4, one_job=True)[1:]  # those whose floors are steady
         self.answers = {node: [] for node in self.nodes}
-        self._streams = {node: Stream(self.fleet, self.health) for node in self.nodes}
+        self.lateness = Lateness()
+        self._streams = {node: Stream(self.fleet, self.health, self.lateness) for node in self.nodes}
 
     def run(self, seconds):
         for _ in range(seconds):
@@ -31,6 +33,12 @@ class Large:
                 answer = stream.pass_over(glance) if stream.can_pass_over(glance) else stream.analyse(data, glance)
                 self.answers[node] += [(self.now, answer)] if answer else []
             self.fleet.sweep()
+
+    def fall_behind(self, seconds):
+        """With the thousands of other nodes."""
+        self.behind_seconds = seconds
+        for _ in range(2000):
+            self.lateness.add(seconds)
 
     def count(self, name):
         return self.health.registry.get_sample_value(f"rankmem_collector_{name}_total")
@@ -77,7 +85,7 @@ def test_past_its_capacity_it_sheds_samples_and_says_so_but_keeps_ooms(large):
         node.leak_bytes[0] = 20 * MIB  # so that every report has news
     large.run(2)
     assert large.count("shed_reports") == 0
-    large.behind_seconds = 2
+    large.fall_behind(2)
     large.run(2)
     large.nodes[1].kill(2)
     large.run(1)
@@ -88,9 +96,18 @@ def test_past_its_capacity_it_sheds_samples_and_says_so_but_keeps_ooms(large):
 def test_however_far_behind_it_analyses_each_node_once_in_a_lull(large):
     large.nodes[0].leak_bytes[0] = 20 * MIB
     large.run(20)
-    large.behind_seconds = 5
+    large.fall_behind(5)
     large.run(40)
     assert all(large.now - each.track.seconds <= LONGEST_LULL_SECONDS for each in large.job.roster.live.values())
+
+
+def test_one_node_whose_clock_slips_is_not_taken_for_overload(large):
+    slipped, advance = large.nodes[0], large.nodes[0].advance
+    slipped.leak_bytes[0] = 10 * MIB
+    large.run(10)
+    slipped.advance = lambda seconds: advance(seconds - 3)
+    large.run(200)
+    assert large.count("shed_reports") == 0
 
 
 def test_worst_ranks_cuts_the_series_down(large):

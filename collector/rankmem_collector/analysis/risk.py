@@ -28,7 +28,11 @@ class Risk:
 
 def risks(rank: RankTrack, limits: Thresholds) -> Iterator[Risk]:
     """The most urgent real trend on each of the rank's cards, and in its host memory."""
-    places = [(card, card.trends.forecasts()) for card in rank.working_cards]
+    places = [
+        (card, card.trends.forecasts()) for card in rank.cards.values() if card.trends.is_rising and not card.stray
+    ]
+    if not places and rank.host_trends.own_rise is None:  # as with most ranks, at every look
+        return
     for card, forecasts in (*places, (None, rank.host_trends.forecasts())):
         real = [_judge(rank, card, forecast, limits) for forecast in forecasts if _is_real(forecast, limits)]
         if real:

@@ -1,7 +1,7 @@
 """What is kept of each rank: its latest figures, and a summary of its past that does not grow."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankmem_collector.analysis.activity import Activity
 from rankmem_collector.analysis.forecast import Forecast
@@ -30,10 +30,12 @@ class CardTrack:
         self._peak = RecentPeak()
 
     def add(self, sample: CardSample) -> None:
-        self.latest, allocator = sample, sample.allocator
+        before, self.latest, allocator = self.latest.allocator, sample, sample.allocator
         self.limit_bytes, self.headroom_bytes = sample.capacity_bytes, None
         if allocator is None:
             return
+        if before and allocator.new_peak_bytes is None and allocator.peak_allocated_bytes > before.peak_allocated_bytes:
+            allocator = replace(allocator, new_peak_bytes=allocator.peak_allocated_bytes)  # in a sample not seen
         self._peak.add(sample.seconds, sample.steps or 0, allocator)
         self.trends.add(sample, allocator, self._peak.bytes)
         self.limit_bytes = _least(sample.capacity_bytes, allocator.cap_bytes)

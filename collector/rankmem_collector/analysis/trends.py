@@ -17,6 +17,7 @@ SLACK_SHARE = 0.0075  # of its limit, an allocator loses about this much to roun
 
 class CardTrends:
     def __init__(self) -> None:
+        self.is_rising = False  # if not, it has no forecasts
         self._steps = Loop()
         self._pause = Loop()  # since the last step: an evaluation, or all of a job that takes none
         self._non_torch, self._others = Series("non_torch"), Series("other_process")
@@ -31,6 +32,8 @@ class CardTrends:
         if not sample.total_bytes:
             return
         last, self._last = self._last, sample
+        if last is None and sample.steps and not allocator.ooms:  # joined in mid-job, as after a restart
+            self._usual_peak_bytes = allocator.peak_allocated_bytes
         now = Moment(sample.seconds, None, allocator.turnover_bytes, allocator.allocations, allocator.frees)
         if (allocator.ooms or 0) > ((last.allocator.ooms or 0) if last and last.allocator else 0):
             self._step_peak_bytes, self._failed = 0, True  # how far it got before failing is not what it needs
@@ -44,13 +47,17 @@ class CardTrends:
             # By difference, so that it counts those whom NVML cannot name. The job's other ranks have their own trends.
             known_bytes = sample.capacity_bytes + (sample.non_torch_bytes or 0) + (sample.sibling_bytes or 0)
             self._others.add(sample.total_bytes - known_bytes, now, sample.total_bytes)
+        self.is_rising = bool(self._non_torch.rise or self._others.rise) or any(
+            loop.floor.rise or loop.growth for loop in (self._steps, self._pause)
+        )
 
     def forecasts(self) -> Iterator[Forecast]:
         sample = self._last
         if sample is None or sample.allocator is None:
             return
         loops = [self._steps] if self._steps.floor.staircase.samples else []
-        if not loops or self._pause.peak_bytes > self._usual_peak_bytes:  # below that, it is only a slow step
+        has_stepped = loops or self._usual_peak_bytes
+        if not has_stepped or self._pause.peak_bytes > self._usual_peak_bytes:  # below that, it is only a slow step
             loops.append(self._pause)
         for loop in loops:
             yield from self._forecasts(sample, sample.allocator, loop, loop.floor)
@@ -64,6 +71,8 @@ class CardTrends:
         exact = allocator.new_peak_bytes is not None
         self._step_peak_bytes, self._exact = max(self._step_peak_bytes, peak_bytes), self._exact or exact
         if allocator.step_end is None:
+            if last is not None and steps > (last.steps or 0):  # a step ended in a sample that was not seen
+                self._pause = Loop()
             floor = allocator.low or Level(allocator.allocated_bytes)
             self._pause.add(floor, peak_bytes if last else None, exact, now, card_bytes)
             return

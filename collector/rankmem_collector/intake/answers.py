@@ -9,7 +9,7 @@ from rankmem_collector.state.job import Job
 from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
 from rankmem_proto.v1.rank_pb2 import Risk
 
-ANSWER_SECONDS = 4.0  # an answer costs as much as a quiet report, and an agent waits ten seconds for one
+ANSWER_GAP_SECONDS = 4.0  # an answer costs as much as a quiet report, and an agent waits ten seconds for one
 ANSWER_REPORTS = 8  # and stops sending once sixteen are unanswered
 _LONGEST_ETA_SECONDS = (1 << 32) - 1
 
@@ -28,7 +28,7 @@ class Answers:
 
     def to_passed_over(self, sequence: int) -> CollectorMessage | None:
         self._unanswered += 1
-        is_due = self._fleet.clock() - self._answered_at >= ANSWER_SECONDS or self._unanswered >= ANSWER_REPORTS
+        is_due = self._fleet.clock() - self._answered_at >= ANSWER_GAP_SECONDS or self._unanswered >= ANSWER_REPORTS
         return self._answer(sequence) if is_due or self._warnings() != self._told else None
 
     def _warnings(self) -> list[object]:

@@ -5,6 +5,7 @@ and no rank's room has moved is analysed only now and then.
 """
 
 import math
+from itertools import compress
 from operator import le
 
 from rankmem_collector.intake.glance import Glance, used_cards
@@ -22,6 +23,7 @@ class Lull:
         self._shape: tuple[int, ...] = ()
         self._floors: list[int] = []
         self._highest_floors: list[int] = []
+        self._floors_seconds: list[float] = []  # when each was last in a report that was analysed
         self._least: list[int] = []
         self._most: list[int] = []
 
@@ -30,6 +32,9 @@ class Lull:
         is_recent = 0 <= glance.seconds - self._began < longest_seconds
         if glance.has_events or not is_recent or _shape(glance) != self._shape:
             return False
+        due_seconds = glance.seconds - longest_seconds
+        if min(compress(self._floors_seconds, glance.floors), default=math.inf) <= due_seconds:
+            return False  # or with long steps, a lull could always end between two of them
         figures = self._floors_in(glance) + glance.peaks + glance.capacities + glance.ram
         return all(map(le, self._least, figures)) and all(map(le, figures, self._most))
 
@@ -37,6 +42,11 @@ class Lull:
         """Call it with each report that is analysed."""
         if len(glance.floors) != len(self._floors):
             self._floors = self._highest_floors = glance.floors
+            self._floors_seconds = [-math.inf] * len(glance.floors)
+        self._floors_seconds = [
+            glance.seconds if floor else seconds
+            for floor, seconds in zip(glance.floors, self._floors_seconds, strict=True)
+        ]
         self._began, self._shape, self._floors = glance.seconds, _shape(glance), self._floors_in(glance)
         leeways = [_leeway(card) for _, card in used_cards(report)]
         floors = list(zip(self._floors, self._highest_floors, leeways, strict=True))
@@ -61,5 +71,5 @@ def _shape(glance: Glance) -> tuple[int, ...]:
 
 def _leeway(card: RankCard) -> int:
     allocator = card.allocator
-    limit_bytes = allocator.cap_bytes or card.capacity_bytes or allocator.device_total_bytes
+    limit_bytes = min(filter(None, (allocator.cap_bytes, card.capacity_bytes, allocator.device_total_bytes)), default=0)
     return max(LEAST_NEWS_BYTES, int(NEWS_SHARE * (limit_bytes - allocator.peak_allocated_bytes)))

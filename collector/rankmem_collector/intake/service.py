@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from rankmem_collector.access import Gate
 from rankmem_collector.health import Health
+from rankmem_collector.intake.lateness import Lateness
 from rankmem_collector.intake.stream import Stream
 from rankmem_collector.state.fleet import SILENT_SECONDS, Fleet
 from rankmem_proto import rpc
@@ -18,9 +19,11 @@ log = logging.getLogger(__name__)
 
 
 def intake_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcHandler:
+    lateness = Lateness()
+
     async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
         await gate.admit(context, Role.AGENT)
-        stream, read_at = Stream(fleet, health), fleet.clock()
+        stream, read_at = Stream(fleet, health, lateness), fleet.clock()
         with health.streams.track_inprogress():
             async for data in requests:
                 if fleet.clock() - read_at > SILENT_SECONDS:

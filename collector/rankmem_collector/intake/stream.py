@@ -7,6 +7,7 @@ from rankmem_collector.health import Health
 from rankmem_collector.intake.answers import Answers
 from rankmem_collector.intake.checks import check
 from rankmem_collector.intake.glance import Glance
+from rankmem_collector.intake.lateness import Lateness
 from rankmem_collector.intake.lull import Lull
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
@@ -14,14 +15,12 @@ from rankmem_proto.v1.collector_pb2 import CollectorMessage, NodeReport
 
 log = logging.getLogger(__name__)
 
-LATE_SECONDS = 1.0  # by then the next report is waiting behind it
-
 
 class Stream:
     """A message that is no valid report raises DecodeError or ValueError."""
 
-    def __init__(self, fleet: Fleet, health: Health) -> None:
-        self._fleet, self._health = fleet, health
+    def __init__(self, fleet: Fleet, health: Health, lateness: Lateness) -> None:
+        self._fleet, self._health, self._lateness = fleet, health, lateness
         self._lull, self._answers, self._clocks = Lull(), Answers(fleet), NodeClocks()
         self._node = ""
         self._analysed_at = 0.0
@@ -35,11 +34,11 @@ class Stream:
         fleet, now = self._fleet, self._fleet.clock()
         sent = Instant(self._node, glance.seconds + glance.age_seconds)
         self._clocks.note(sent, now)
+        is_late = self._lateness.add(now - self._clocks.seconds_of(sent))
         if self._lull.covers(glance, fleet.lull_seconds):
             self._health.reports.inc()
             self._health.quiet.inc()
             return True
-        is_late = now - self._clocks.seconds_of(sent) >= LATE_SECONDS
         if is_late and not glance.has_events and now - self._analysed_at < fleet.lull_seconds:
             self._health.shed.inc()
             return True

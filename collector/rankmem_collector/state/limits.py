@@ -18,7 +18,7 @@ class Limits:
 
 
 class Budget:
-    """Counted afresh about once a second, and added to in between."""
+    """Counted afresh at each sweep of the fleet, and added to in between."""
 
     def __init__(self, limits: Limits, refuse: Callable[[str, str, str], None]) -> None:
         self.limits = limits

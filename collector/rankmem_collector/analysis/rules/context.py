@@ -20,6 +20,11 @@ class JobContext:
     def live(self) -> list[RankTrack]:
         return [rank for rank in self.ranks if not rank.ended]
 
+    @cached_property
+    def working_cards(self) -> list[tuple[RankTrack, CardTrack]]:
+        """Of the live ranks."""
+        return [(rank, card) for rank in self.live for card in rank.cards.values() if not card.stray]
+
     def easing(self, name: str) -> float:
         return self.thresholds.easing_share if name in self.firing else 0.0
 

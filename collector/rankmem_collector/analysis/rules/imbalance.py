@@ -67,9 +67,10 @@ def imbalances(job: JobContext) -> Iterator[Condition]:
 def _by_stage(ranks: Sequence[RankTrack]) -> dict[int | None, list[Member]]:
     stages = defaultdict(list)
     for rank in ranks:
-        card = max(rank.working_cards, key=lambda card: card.need_bytes or 0, default=None)
-        if rank.numbered and card is not None and card.need_bytes is not None:
-            stages[rank.stage].append(Member(rank, card, card.need_bytes))
+        cards = rank.working_cards
+        card = cards[0] if len(cards) == 1 else max(cards, key=lambda card: card.need_bytes or 0, default=None)
+        if rank.numbered and card is not None and (need_bytes := card.need_bytes) is not None:
+            stages[rank.stage].append(Member(rank, card, need_bytes))
     return stages
 
 

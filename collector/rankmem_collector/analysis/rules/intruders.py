@@ -42,12 +42,11 @@ def foreign_process(job: JobContext) -> Iterator[Condition]:
 def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample], int | None]) -> list[_Loss]:
     """The worst first."""
     losses = []
-    for rank in job.live:
-        for card in rank.working_cards:
-            lost_bytes = lost(card.latest)
-            if lost_bytes and lost_bytes >= share * (card.latest.total_bytes or 0) * (1 - job.easing(name)):
-                to_blame = job.is_tight(name, card) and lost_bytes > (card.headroom_bytes or 0)
-                losses.append(_Loss(rank, card, lost_bytes, "warning" if to_blame else "info"))
+    for rank, card in job.working_cards:
+        lost_bytes = lost(card.latest)
+        if lost_bytes and lost_bytes >= share * (card.latest.total_bytes or 0) * (1 - job.easing(name)):
+            to_blame = job.is_tight(name, card) and lost_bytes > (card.headroom_bytes or 0)
+            losses.append(_Loss(rank, card, lost_bytes, "warning" if to_blame else "info"))
     return sorted(
         losses, key=lambda loss: (loss.severity == "info", loss.rank.rank != job.blamed(name), -loss.lost_bytes)
     )

@@ -24,7 +24,7 @@ def oom_risk(job: JobContext) -> Iterator[Condition]:
     if found:
         yield _trend(job, _worst(job, found), found)
         return
-    tight = [(rank, card) for rank in job.live for card in rank.working_cards if job.is_tight(NAME, card)]
+    tight = [(rank, card) for rank, card in job.working_cards if job.is_tight(NAME, card)]
     if tight := [(rank, card) for rank, card in tight if job.has_settled(rank)]:
         rank, card = min(tight, key=lambda pair: (pair[0].rank != job.blamed(NAME), pair[1].headroom_bytes))
         summary = (
