@@ -19,7 +19,8 @@ from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.fleet_load import GIB, RANKS_PER_NODE, STEPS_PER_SECOND, Node, light_stream, make_nodes
+from benchmarks.fleet_load import GIB, RANKS_PER_NODE, STEPS_PER_SECOND, Node, make_nodes
+from benchmarks.light_stream import light_stream
 from benchmarks.machine import MIB, cpu_seconds
 from benchmarks.table import Row, figure, spread
 from support.host import Collector, Host

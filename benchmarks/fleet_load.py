@@ -1,22 +1,20 @@
 """Made-up nodes whose reports change as real ones do, with a few leaks hidden among them."""
 
-import os
 import random
-import socket
 import time
 import uuid
 
-from rankmem._transport import Stream
-from rankmem_proto.address import Address
-from rankmem_proto.rpc import COLLECTOR_SERVICE
+from benchmarks.machine import MIB
 from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport
+from rankmem_proto.v1.rank_pb2 import Census, Parts, Settings
 
-MIB, GIB = 1 << 20, 1 << 30
+GIB = 1 << 30
 RANKS_PER_NODE = 8
 CARD_BYTES, DRIVER_BYTES, CONTEXT_BYTES = 80 * GIB, 620 * MIB, 900 * MIB
 CAPACITY_BYTES = CARD_BYTES - DRIVER_BYTES - CONTEXT_BYTES
 STEPS_PER_SECOND = 3
+CENSUS_REPORTS = 60  # an agent repeats each rank's census once a minute
 
 
 class Node:
@@ -53,6 +51,10 @@ class Node:
             else:
                 allocator.ClearField("new_peak_bytes")
             rank.steps = self._steps
+            rank.cgroup.available_bytes = report.host.available_bytes - 48 * GIB
+            rank.ClearField("census")
+            if report.sequence % CENSUS_REPORTS == 2:
+                rank.census.CopyFrom(_census(place))
             rank.host_bytes = 40 * GIB + self._random.randrange(50 * MIB)
             allocator.allocated_bytes = allocator.high_bytes = floor + int((peak - floor) * self._random.random())
             allocator.step_end.allocated_bytes, allocator.low.allocated_bytes = floor, floor - 4 * GIB
@@ -87,6 +89,7 @@ class Node:
         holder = card.holders.add(pid=pid, role=machine_pb2.ROLE_RANK, process_id=process_id, job_id=job_id, uid=1000)
         holder.user, holder.command = "example-user", "python train.py"
         rank = self.report.ranks.add(uid=1000, user="example-user", pid=pid)
+        rank.cgroup.limit_bytes = 2000 * GIB
         identity = rank.identity
         identity.process_id, identity.job_id, identity.rank, identity.world_size = (
             process_id,
@@ -110,24 +113,15 @@ class Node:
         allocator.step_end.stranded_bytes = allocator.low.stranded_bytes = 300 * MIB
 
 
+def _census(device: int) -> Census:
+    parts = Parts(device=device, weights_bytes=6 * GIB, gradients_bytes=6 * GIB, optimizer_bytes=12 * GIB)
+    settings = Settings(fsdp=2, weights_dtype="bfloat16", optimizer="AdamW")
+    return Census(steps=2, parts=[parts], parameters=3 * GIB, trainable_parameters=3 * GIB, settings=settings)
+
+
 def make_nodes(count: int, *, one_job: bool) -> list[Node]:
     world_size = RANKS_PER_NODE * (count if one_job else 1)
     return [
         Node(number, "job-0" if one_job else f"job-{number}", number * RANKS_PER_NODE * one_job, world_size)
         for number in range(count)
     ]
-
-
-def light_stream(collector: str) -> Stream:
-    """A real gRPC stream on a TCP connection of its own. Thousands of grpcio's would take more than the other core."""
-    address = Address.parse(collector)
-    with socket.socket(socket.AF_UNIX) as stand_in, socket.create_connection(address) as connection:
-        stand_in.bind("")
-        stand_in.listen()
-        stream = Stream(
-            stand_in.getsockname(), f"/{COLLECTOR_SERVICE.full_name}/Report"
-        )  # the probe's, for unix sockets
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        os.dup2(connection.fileno(), stream.fileno())
-    return stream

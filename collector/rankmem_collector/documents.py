@@ -1,5 +1,6 @@
 """A job as JSON: what `--report` writes, and what the query service and the HTTP API return."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ from rankmem_collector.state.process import Process
 Document = dict[str, Any]
 
 
-def job_document(job: Job, fleet: Fleet) -> Document:
+def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) -> Document:
+    """`ranks` are its `rank_documents`, if they were made beforehand."""
     processes, firsts = job.roster.notable(), job.ooms.firsts()
     return {
         "job_id": job.job_id,
@@ -26,13 +28,17 @@ def job_document(job: Job, fleet: Fleet) -> Document:
         "launcher": job.launcher or None,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
-        "ranks": [_rank(process, fleet) for process in processes],
+        "ranks": list(rank_documents(job, fleet)) if ranks is None else ranks,
         "world_size": job.roster.world_size,
         "alerts": [_alert(alert) for alert in job.alerts.history],
         "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
         "caught_ooms": job.ooms.counts["caught"],
         "settings": _settings([census for process in processes if (census := process.latest_census)]),
     }
+
+
+def rank_documents(job: Job, fleet: Fleet) -> Iterator[Document]:
+    return (_rank(process, fleet) for process in job.roster.notable())
 
 
 def _settings(censuses: list[Census]) -> Document:

@@ -1,7 +1,6 @@
 """Gathers a scrape. In a large fleet the lines are made ahead of it, a few at a time, so that it stalls nothing."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,11 +9,11 @@ from typing import NamedTuple
 from rankmem_collector.exposition.jobs import add_events, add_job, add_rank
 from rankmem_collector.exposition.nodes import add_cards, add_node
 from rankmem_collector.exposition.text import Block, Lines, labels
+from rankmem_collector.slicing import in_slices
 from rankmem_collector.state.fleet import Fleet, Node
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 
-SLICE_SECONDS = 0.005  # of work, before reports get a turn
 IDLE_SECONDS = 0.5  # between two rounds of making lines ahead
 BLOCKS_AT_ONCE = 8
 STALE_LULLS = 1.5  # lines that were made longer ago are not served
@@ -52,7 +51,7 @@ class Scraper:
         yield out.block()
 
     async def scrape(self) -> list[Block]:
-        return await _in_slices(self.blocks())
+        return await in_slices(self.blocks())
 
     async def work_ahead(self) -> None:
         """Goes round once in each lull, at an even pace."""
@@ -103,13 +102,3 @@ def _by_node(job: Job) -> dict[str, list[Process]]:
     for process in job.roster.live.values():
         nodes[process.track.node].append(process)
     return nodes
-
-
-async def _in_slices(blocks: Iterator[Block]) -> list[Block]:
-    gathered, until = [], time.monotonic() + SLICE_SECONDS
-    for block in blocks:
-        gathered.append(block)
-        if time.monotonic() > until:
-            await asyncio.sleep(0)
-            until = time.monotonic() + SLICE_SECONDS
-    return gathered

@@ -70,7 +70,7 @@ class History:
         """Newest first, and why stored jobs are missing if they are. With a `uid`, only that user's."""
         held = []
         for trail in self._trails_of(uid):
-            held.append(trail.record(self._fleet, with_timeline=False))
+            held.append(await trail.record(self._fleet, with_timeline=False))
             await asyncio.sleep(0)  # reports come first
 
         def read(store: Store) -> list[Document]:
@@ -86,7 +86,7 @@ class History:
         links = stored.links if stored else frozenset()
         for trail in reversed(self._trails_of(uid)):
             if trail.record_id == record_id or not trail.first_links.isdisjoint(links):
-                held = trail.record(self._fleet, with_timeline=True)
+                held = await trail.record(self._fleet, with_timeline=True)
                 if not problem:
                     completed, problem = await self._read(lambda store: store.completed([held], with_timeline=True))  # noqa: B023
                     held = completed[0] if completed else held
@@ -144,7 +144,7 @@ class History:
             saved = not trail.is_stored or await self._write(lambda store: store.forget(trail.record_id), seconds)
         else:
             try:
-                record = trail.record(self._fleet, with_timeline=True, closing=closing)
+                record = await trail.record(self._fleet, with_timeline=True, closing=closing)
             except Exception as error:  # one odd job must not keep the others out
                 saved = self._failed(error)
             else:

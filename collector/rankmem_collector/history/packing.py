@@ -8,6 +8,9 @@ from typing import Any
 from rankmem_collector.history.records import Document, Record
 from rankmem_collector.history.timeline import Timeline
 
+ITEMS_AT_ONCE = 64
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class DamageError(Exception):
     """The file does not hold what was written."""
@@ -21,10 +24,17 @@ def pack(record: Record) -> dict[str, bytes]:
         "record": {"record_id": record.record_id, **head, **until, "job": record.job},
         "timeline": record.timeline.document(),
     }
-    return {
-        kind: zlib.compress(json.dumps({kind: content}, separators=(",", ":")).encode())
-        for kind, content in contents.items()
-    }
+    return {kind: zlib.compress(_json({kind: content}).encode()) for kind, content in contents.items()}
+
+
+def _json(content: Any) -> str:
+    """The encoder holds the interpreter until it is done, so a large job's ranks go to it a few at a time."""
+    if isinstance(content, dict):
+        return "{" + ",".join(f"{_encode(str(key))}:{_json(value)}" for key, value in content.items()) + "}"
+    if isinstance(content, list):
+        pieces = (content[start : start + ITEMS_AT_ONCE] for start in range(0, len(content), ITEMS_AT_ONCE))
+        return "[" + ",".join(_encode(piece)[1:-1] for piece in pieces) + "]"
+    return _encode(content)
 
 
 def unpack_entry(blob: object, now: float) -> Document:

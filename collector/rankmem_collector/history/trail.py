@@ -3,16 +3,17 @@
 import hashlib
 from collections.abc import Sequence
 
-from rankmem_collector.documents import job_document
+from rankmem_collector.documents import job_document, rank_documents
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.timeline import Timeline
+from rankmem_collector.slicing import in_slices
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
 LULLS_TO_CHECKPOINT = 20
-LARGE_JOB_RANKS = 2000  # copying such a job stops all else for a while, so its alerts wait for the next checkpoint
+LARGE_JOB_RANKS = 2000  # such a job is slow to copy, so its alerts wait for the next checkpoint
 
 
 class Trail:
@@ -47,9 +48,15 @@ class Trail:
         self.is_stored, self._stored_events, self._stored_at = True, events, now
         self._checkpoint_at = now + self._checkpoint_seconds(now)
 
-    def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
+    async def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
         """A copy, which another thread may use."""
-        processes, document, at = self.job.roster.latest(), job_document(self.job, fleet), fleet.wall_clock()
+        ranks, links = None, self.first_links
+        if len(self.job.roster.live) > LARGE_JOB_RANKS:  # its ranks are then not all of one moment
+            ranks = await in_slices(rank_documents(self.job, fleet))
+            links = links.union(*await in_slices(map(self._links, self.job.roster.latest())))
+        else:
+            links = links.union(*map(self._links, self.job.roster.latest()))
+        processes, document, at = self.job.roster.latest(), job_document(self.job, fleet, ranks), fleet.wall_clock()
         is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
         unended = "running" if is_heard else "unknown"
         if fleet.is_lost(self.job):
@@ -57,7 +64,7 @@ class Trail:
         return Record(
             record_id=self.record_id,
             uid=self.job.uid,
-            links=self.first_links.union(*map(self._links, processes)),
+            links=links,
             ending=_ending(processes) if self.job.ended_at is not None else unended,
             as_of=at,
             job=document,
