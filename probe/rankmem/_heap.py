@@ -51,14 +51,20 @@ def _instances(class_ids: Container[int]) -> list[Any]:
     A thread that is building a tuple raises SystemError if it runs while that list exists. And classes are told by
     their ids because isinstance would wake lazy modules and proxies.
     """
-    everything: list[Any] = []
-    fill = map(everything.extend, itertools.starmap(gc.get_objects, [()]))
-    pick = itertools.compress(everything, map(class_ids.__contains__, map(id, map(type, everything))))
-    drop = itertools.starmap(everything.clear, [()])
+    lists: list[list[Any]] = []  # the one list, once it is made; a copy would double its megabytes
+    fill = map(lists.append, itertools.starmap(gc.get_objects, [()]))
+    objects, again = itertools.chain.from_iterable(lists), itertools.chain.from_iterable(lists)
+    pick = itertools.compress(objects, map(class_ids.__contains__, map(id, map(type, again))))
+    drop = map(list.clear, lists)
+    collects = gc.isenabled()
+    gc.disable()  # a collection could run a finalizer, which is Python
     try:
         return list(itertools.chain(filter(None, fill), pick, filter(None, drop)))
     finally:
-        everything.clear()  # it holds itself
+        if collects:
+            gc.enable()
+        for everything in lists:
+            everything.clear()  # it holds what holds it
 
 
 def only_autograd_holds(torch: Any, tensors: list[Any]) -> set[int]:
