@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -17,7 +18,7 @@ from rankmem_collector.history.keeper import History
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.history.timeline import KEPT_RANKS
-from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
+from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, LONGEST_LULL_SECONDS, Fleet
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.rank_pb2 import Allocator, Coordinate, Identity, Oom
 from scenarios.replay import observations_of
@@ -208,6 +209,18 @@ def test_a_long_job_is_stored_as_it_goes_but_seldom(bench):
         stored_at |= {entry["as_of"] for entry in bench.store.entries()}
     assert 12 <= len(stored_at) <= 30
     assert max(stored_at) >= EPOCH + bench.seconds - 300
+
+
+def test_a_large_fleet_s_jobs_are_not_all_stored_at_once(bench):
+    counts = []
+    for turn in range(30):
+        busy = (rank(job_id=f"job-{number}", process=str(number), gib=1 + turn % 2) for number in range(40))
+        bench.hear(*busy, after=10)
+        bench.fleet.lull_seconds = LONGEST_LULL_SECONDS
+        bench.tick()
+        counts.append(len(bench.store.entries()))
+    assert (counts[0], counts[-1]) == (0, 40)
+    assert max(later - earlier for earlier, later in pairwise(counts)) <= 8
 
 
 def test_a_job_whose_process_turns_out_to_belong_to_another_leaves_no_record(bench):

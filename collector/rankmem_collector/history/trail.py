@@ -1,6 +1,7 @@
 """What history gathers about a job while the collector holds it."""
 
 import hashlib
+import random
 from collections.abc import Sequence
 
 from rankmem_collector.documents import job_document, rank_documents
@@ -24,6 +25,8 @@ class Trail:
         self.first_links = frozenset(link for process in first for link in self._links(process))
         self.record_id = min(self._links(process)[0] for process in first)
         self.is_stored = False
+        # After a restart all jobs begin together, and must not all be stored together ever after.
+        self._first_wait_share = random.Random(self.record_id).uniform(0.2, 1)
         self.retry_at = 0.0
         self._began = self._stored_at = now
         self._checkpoint_at = now + FIRST_CHECKPOINT_SECONDS
@@ -39,9 +42,9 @@ class Trail:
 
     def is_due(self, now: float, lull_seconds: float = 0.0) -> bool:
         """A large fleet has no time for the early, frequent checkpoints."""
-        checkpoint_at = max(
-            self._checkpoint_at, self._stored_at + min(CHECKPOINT_SECONDS, LULLS_TO_CHECKPOINT * lull_seconds)
-        )
+        wait_seconds = min(CHECKPOINT_SECONDS, LULLS_TO_CHECKPOINT * lull_seconds)
+        wait_seconds *= 1 if self.is_stored else self._first_wait_share
+        checkpoint_at = max(self._checkpoint_at, self._stored_at + wait_seconds)
         return self.events() != self._stored_events or (self.job.ended_at is None and now >= checkpoint_at)
 
     def mark_stored(self, events: object, now: float) -> None:

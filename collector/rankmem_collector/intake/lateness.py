@@ -1,6 +1,6 @@
 """Tells when the collector has fallen behind its agents."""
 
-LATE_SECONDS = 1.0  # by then the next report is waiting behind it
+LATE_SECONDS = 1.5  # an OOM waits as long as any other report, and should page within two seconds
 LATEST_SHARE = 1 / 256  # of the running mean, so it speaks for the last few hundred reports
 
 
