@@ -28,7 +28,7 @@ def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) ->
         "launcher": job.launcher or None,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
-        "ranks": list(rank_documents(job, fleet)) if ranks is None else ranks,
+        "ranks": [_rank(process, fleet) for process in processes] if ranks is None else ranks,
         "world_size": job.roster.world_size,
         "alerts": [_alert(alert) for alert in job.alerts.history],
         "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
