@@ -64,6 +64,8 @@ def _merged(earlier: Allocator | None, later: Allocator) -> Allocator:
         return later
     merged = Allocator()
     merged.CopyFrom(later)
+    merged.after_trial |= earlier.after_trial
+    merged.in_same_pass |= earlier.in_same_pass
     if earlier.HasField("new_peak_bytes"):
         merged.new_peak_bytes = max(earlier.new_peak_bytes, later.new_peak_bytes)
     if earlier.HasField("high_bytes"):

@@ -153,6 +153,8 @@ class NodeModel:
             unprobed=rank.unprobed,
             steps=rank.unreported_steps,
             written_bytes=rank.written_bytes,
+            graph_replays=rank.graph_replays,
+            hook_faults=rank.hook_faults,
             host_bytes=process.host_bytes if process and process.HasField("host_bytes") else None,
             cgroup=process.cgroup if process and process.HasField("cgroup") else None,
             ooms=rank.outcomes.take_changed(lambda event: self._describe(event, rank, placements)),

@@ -10,7 +10,7 @@ from rankmem_agent.model.outcomes import Outcomes
 from rankmem_proto.v1 import collector_pb2
 from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.observation_pb2 import Peer, RankEvent
-from rankmem_proto.v1.rank_pb2 import Census, Identity, Oom, Sample
+from rankmem_proto.v1.rank_pb2 import Census, HookFault, Identity, Oom, Sample
 
 CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 
@@ -25,6 +25,8 @@ class RankState:
         self.outcomes = Outcomes()
         self.unreported_steps: int | None = None
         self.written_bytes: int | None = None
+        self.graph_replays: int | None = None
+        self.hook_faults: Sequence[HookFault] = ()
         self.exit: Exit | None = None
         self.kill_counters: Sequence[str] = [NODE_COUNTER]  # until its cgroup is known
         self._announced_status: int | None = None
@@ -79,6 +81,7 @@ class RankState:
     def _add(self, sample: Sample, now: float) -> None:
         self.unreported_steps = self._steps = sample.steps
         self.written_bytes = sample.written_bytes or self.written_bytes
+        self.graph_replays, self.hook_faults = sample.graph_replays or None, sample.hook_faults
         self.outcomes.stepped(sample.steps)
         for allocator in sample.allocators:
             if allocator.device not in self.allocators:

@@ -20,6 +20,7 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_PENDING: _ClassVar[Outcome]
     OUTCOME_CAUGHT: _ClassVar[Outcome]
     OUTCOME_FATAL: _ClassVar[Outcome]
+    OUTCOME_UNKNOWN: _ClassVar[Outcome]
 KILL_UNSPECIFIED: Kill
 KILL_BY_OOM_KILLER: Kill
 KILL_UNEXPLAINED: Kill
@@ -27,6 +28,7 @@ OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_PENDING: Outcome
 OUTCOME_CAUGHT: Outcome
 OUTCOME_FATAL: Outcome
+OUTCOME_UNKNOWN: Outcome
 
 class CollectorMessage(_message.Message):
     __slots__ = ("sequence", "risks")
@@ -81,7 +83,7 @@ class NodeReport(_message.Message):
     def __init__(self, node: _Optional[str] = ..., agent_id: _Optional[str] = ..., sequence: _Optional[int] = ..., monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ..., leaving: bool = ..., refusals: _Optional[_Mapping[str, int]] = ..., age_seconds: _Optional[float] = ..., jobs_only: bool = ..., elsewhere: _Optional[_Iterable[_Union[RankReport, _Mapping]]] = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes", "announced")
+    __slots__ = ("identity", "uid", "user", "pid", "unprobed", "steps", "cards", "host_bytes", "cgroup", "ooms", "exit", "census", "written_bytes", "announced", "graph_replays", "hook_faults")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +98,8 @@ class RankReport(_message.Message):
     CENSUS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     ANNOUNCED_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    HOOK_FAULTS_FIELD_NUMBER: _ClassVar[int]
     identity: _rank_pb2.Identity
     uid: int
     user: str
@@ -110,7 +114,9 @@ class RankReport(_message.Message):
     census: _rank_pb2.Census
     written_bytes: int
     announced: bool
-    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ..., announced: bool = ...) -> None: ...
+    graph_replays: int
+    hook_faults: _containers.RepeatedCompositeFieldContainer[_rank_pb2.HookFault]
+    def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ..., announced: bool = ..., graph_replays: _Optional[int] = ..., hook_faults: _Optional[_Iterable[_Union[_rank_pb2.HookFault, _Mapping]]] = ...) -> None: ...
 
 class RankCard(_message.Message):
     __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")

@@ -1,9 +1,19 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Recovery(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RECOVERY_UNSPECIFIED: _ClassVar[Recovery]
+    RECOVERY_HANDLED: _ClassVar[Recovery]
+    RECOVERY_WENT_ON: _ClassVar[Recovery]
+RECOVERY_UNSPECIFIED: Recovery
+RECOVERY_HANDLED: Recovery
+RECOVERY_WENT_ON: Recovery
 
 class RankMessage(_message.Message):
     __slots__ = ("identity", "sample", "oom", "goodbye", "census", "ack_id")
@@ -92,23 +102,41 @@ class Coordinate(_message.Message):
     def __init__(self, axis: _Optional[str] = ..., index: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("steps", "allocators", "written_bytes")
+    __slots__ = ("steps", "allocators", "written_bytes", "graph_replays", "hook_faults")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ALLOCATORS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    HOOK_FAULTS_FIELD_NUMBER: _ClassVar[int]
     steps: int
     allocators: _containers.RepeatedCompositeFieldContainer[Allocator]
     written_bytes: int
-    def __init__(self, steps: _Optional[int] = ..., allocators: _Optional[_Iterable[_Union[Allocator, _Mapping]]] = ..., written_bytes: _Optional[int] = ...) -> None: ...
+    graph_replays: int
+    hook_faults: _containers.RepeatedCompositeFieldContainer[HookFault]
+    def __init__(self, steps: _Optional[int] = ..., allocators: _Optional[_Iterable[_Union[Allocator, _Mapping]]] = ..., written_bytes: _Optional[int] = ..., graph_replays: _Optional[int] = ..., hook_faults: _Optional[_Iterable[_Union[HookFault, _Mapping]]] = ...) -> None: ...
+
+class HookFault(_message.Message):
+    __slots__ = ("hook", "kind", "count", "detail")
+    HOOK_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    hook: str
+    kind: str
+    count: int
+    detail: str
+    def __init__(self, hook: _Optional[str] = ..., kind: _Optional[str] = ..., count: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Allocator(_message.Message):
-    __slots__ = ("device", "gpu_uuid", "device_total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "retries", "ooms", "allocated_turnover_bytes", "reserved_turnover_bytes", "allocations", "frees", "new_peak_bytes", "high_bytes", "low", "step_end")
+    __slots__ = ("device", "gpu_uuid", "device_total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "graph_pool_bytes", "in_same_pass", "peak_allocated_bytes", "retries", "ooms", "allocated_turnover_bytes", "reserved_turnover_bytes", "allocations", "frees", "new_peak_bytes", "high_bytes", "low", "step_end", "after_trial")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     GPU_UUID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAP_BYTES_FIELD_NUMBER: _ClassVar[int]
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IN_SAME_PASS_FIELD_NUMBER: _ClassVar[int]
     PEAK_ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     OOMS_FIELD_NUMBER: _ClassVar[int]
@@ -120,12 +148,15 @@ class Allocator(_message.Message):
     HIGH_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOW_FIELD_NUMBER: _ClassVar[int]
     STEP_END_FIELD_NUMBER: _ClassVar[int]
+    AFTER_TRIAL_FIELD_NUMBER: _ClassVar[int]
     device: int
     gpu_uuid: str
     device_total_bytes: int
     cap_bytes: int
     allocated_bytes: int
     reserved_bytes: int
+    graph_pool_bytes: int
+    in_same_pass: bool
     peak_allocated_bytes: int
     retries: int
     ooms: int
@@ -137,22 +168,27 @@ class Allocator(_message.Message):
     high_bytes: int
     low: Level
     step_end: Level
-    def __init__(self, device: _Optional[int] = ..., gpu_uuid: _Optional[str] = ..., device_total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., peak_allocated_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., ooms: _Optional[int] = ..., allocated_turnover_bytes: _Optional[int] = ..., reserved_turnover_bytes: _Optional[int] = ..., allocations: _Optional[int] = ..., frees: _Optional[int] = ..., new_peak_bytes: _Optional[int] = ..., high_bytes: _Optional[int] = ..., low: _Optional[_Union[Level, _Mapping]] = ..., step_end: _Optional[_Union[Level, _Mapping]] = ...) -> None: ...
+    after_trial: bool
+    def __init__(self, device: _Optional[int] = ..., gpu_uuid: _Optional[str] = ..., device_total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., graph_pool_bytes: _Optional[int] = ..., in_same_pass: bool = ..., peak_allocated_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., ooms: _Optional[int] = ..., allocated_turnover_bytes: _Optional[int] = ..., reserved_turnover_bytes: _Optional[int] = ..., allocations: _Optional[int] = ..., frees: _Optional[int] = ..., new_peak_bytes: _Optional[int] = ..., high_bytes: _Optional[int] = ..., low: _Optional[_Union[Level, _Mapping]] = ..., step_end: _Optional[_Union[Level, _Mapping]] = ..., after_trial: bool = ...) -> None: ...
 
 class Level(_message.Message):
-    __slots__ = ("allocated_bytes", "stranded_bytes")
+    __slots__ = ("allocated_bytes", "stranded_bytes", "model_bytes")
     ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
     STRANDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_BYTES_FIELD_NUMBER: _ClassVar[int]
     allocated_bytes: int
     stranded_bytes: int
-    def __init__(self, allocated_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ...) -> None: ...
+    model_bytes: int
+    def __init__(self, allocated_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., model_bytes: _Optional[int] = ...) -> None: ...
 
 class Oom(_message.Message):
-    __slots__ = ("id", "at", "steps", "escaped", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes", "source", "gpu_uuids", "phase", "line", "census", "largest_free_bytes", "snapshot")
+    __slots__ = ("id", "at", "steps", "escaped", "recovery", "unlisted", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes", "source", "gpu_uuids", "phase", "line", "census", "largest_free_bytes", "snapshot")
     ID_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ESCAPED_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_FIELD_NUMBER: _ClassVar[int]
+    UNLISTED_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +208,8 @@ class Oom(_message.Message):
     at: float
     steps: int
     escaped: bool
+    recovery: Recovery
+    unlisted: int
     device: int
     requested_bytes: int
     free_bytes: int
@@ -187,7 +225,7 @@ class Oom(_message.Message):
     census: Census
     largest_free_bytes: int
     snapshot: str
-    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., source: _Optional[str] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., line: _Optional[_Union[CodeLine, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., largest_free_bytes: _Optional[int] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., recovery: _Optional[_Union[Recovery, str]] = ..., unlisted: _Optional[int] = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., source: _Optional[str] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., line: _Optional[_Union[CodeLine, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., largest_free_bytes: _Optional[int] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class CodeLine(_message.Message):
     __slots__ = ("file", "number", "function")
