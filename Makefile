@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
+OLDEST_TORCH := .venv-oldest-torch/bin
 PROTOS := $(wildcard proto/rankmem_proto/v1/*.proto)
 
 .PHONY: demo demo-live test test-gpu scorecard dashboards lint proto check-proto
@@ -12,12 +13,12 @@ demo-live: .venv/.installed-test ## Watch a live torch pipeline on eight simulat
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/gpusim/gpusim rankmem run -- \
 		torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 8 tests/jobs/pipeline.py --steps 30
 
-test: .venv/.installed-test
+test: .venv/.installed-test .venv-oldest-torch/.installed
 	tests/install-programs
 	tests/install-kubernetes
 	$(BIN)/pytest -n 3 --dist loadgroup
 
-test-gpu: .venv/.installed-test ## The tests that run torch's CUDA build, on this machine's real cards.
+test-gpu: .venv/.installed-test .venv-oldest-torch/.installed ## The tests that run torch's CUDA build, on this machine's real cards.
 	tests/install-programs
 	$(BIN)/pytest -m gpu --real-gpu
 
@@ -52,4 +53,9 @@ check-proto: .venv-oldest/.installed
 .venv-oldest/.installed: proto/oldest.txt
 	test -x $(OLDEST)/pip || $(PYTHON) -m venv .venv-oldest
 	$(OLDEST)/pip install --quiet --requirement $<
+	touch $@
+
+.venv-oldest-torch/.installed: tests/oldest-torch.txt
+	test -x $(OLDEST_TORCH)/pip || $(PYTHON) -m venv .venv-oldest-torch
+	$(OLDEST_TORCH)/pip install --quiet --requirement $<
 	touch $@

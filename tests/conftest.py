@@ -35,7 +35,7 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture
 def hosts(request):
-    """Makes hosts: hosts(gpus=8, mib=40960), or hosts(gpus=0) for one with no NVIDIA driver."""
+    """Makes hosts: hosts(gpus=8, mib=40960), hosts(gpus=0) with no NVIDIA driver, hosts(python=…) for another torch."""
     made = []
 
     def make(**settings):
@@ -57,6 +57,15 @@ def host(hosts):
 def bare_host(hosts):
     """A host with no NVIDIA driver."""
     return hosts(gpus=0)
+
+
+@pytest.fixture(scope="session")
+def oldest_torch_python():
+    """A Python with the oldest supported torch and no rankmem. Its jobs need hosts(python=oldest_torch_python)."""
+    python = TESTS.parent / ".venv-oldest-torch/bin/python"
+    if not python.exists():
+        pytest.skip("run `make .venv-oldest-torch/.installed`")
+    return str(python)
 
 
 @pytest.fixture

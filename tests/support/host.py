@@ -28,9 +28,9 @@ METRICS = r"metrics are at (\S+)\n"  # what `rankmem run` prints, with its token
 _NOT_INHERITED = ("RANKMEM_", "GPUSIM_", "SLURM_", "PYTHONPATH", "PYTORCH_", "NOTIFY_SOCKET")
 
 
-def torchrun(ranks):
+def torchrun(ranks, python=PYTHON):
     return [
-        PYTHON,
+        python,
         "-m",
         "torch.distributed.run",
         "--standalone",
@@ -40,9 +40,12 @@ def torchrun(ranks):
 
 
 @functools.cache
-def _gpusim_libraries():
+def _gpusim_libraries(python):
     require("cc")
-    printed = subprocess.check_output([TESTS / "gpusim/gpusim", "printenv", "LD_LIBRARY_PATH", "LD_PRELOAD"], text=True)
+    command = [TESTS / "gpusim/gpusim", "printenv", "LD_LIBRARY_PATH", "LD_PRELOAD"]
+    printed = subprocess.check_output(
+        command, env=os.environ | {"GPUSIM_VENV": str(Path(python).parents[1])}, text=True
+    )
     return dict(zip(("LD_LIBRARY_PATH", "LD_PRELOAD"), printed.splitlines(), strict=True))
 
 
@@ -104,8 +107,9 @@ def series_at(metrics_url, name, **labels):
 
 
 class Host:
-    def __init__(self, name, *, real_gpu, gpus=8, mib=40960):
+    def __init__(self, name, *, real_gpu, gpus=8, mib=40960, python=PYTHON):
         self.name = name
+        self.python = python  # the jobs': gpusim is built for its torch
         self.real_gpu = real_gpu
         self.folder = Path(tempfile.mkdtemp(prefix="rankmem-test-"))  # pytest's own is too long for a socket
         self.socket = self.folder / "agent.sock"
@@ -113,7 +117,7 @@ class Host:
         self.env |= {"RANKMEM_SOCKET": str(self.socket), "RANKMEM_DATA_DIR": str(self.folder / "data")}
         self.env |= {"RANKMEM_NODE": name, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         if gpus and not real_gpu:
-            self.env |= _gpusim_libraries()
+            self.env |= _gpusim_libraries(python)
             self.env |= {"GPUSIM_LEDGER": str(self.folder / "ledger"), "GPUSIM_GPUS": str(gpus), "GPUSIM_MIB": str(mib)}
         self._started = []
 
