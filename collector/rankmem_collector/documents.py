@@ -28,7 +28,7 @@ def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) ->
         "launcher": job.launcher or None,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
-        "ranks": [_rank(process, fleet) for process in processes] if ranks is None else ranks,
+        "ranks": [_rank(process, job, fleet) for process in processes] if ranks is None else ranks,
         "world_size": job.roster.world_size,
         "alerts": [_alert(alert) for alert in job.alerts.history],
         "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
@@ -38,7 +38,7 @@ def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) ->
 
 
 def rank_documents(job: Job, fleet: Fleet) -> Iterator[Document]:
-    return (_rank(process, fleet) for process in job.roster.notable())
+    return (_rank(process, job, fleet) for process in job.roster.notable())
 
 
 def _settings(censuses: list[Census]) -> Document:
@@ -50,7 +50,7 @@ def _settings(censuses: list[Census]) -> Document:
     return replace(censuses[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
 
 
-def _rank(process: Process, fleet: Fleet) -> Document:
+def _rank(process: Process, job: Job, fleet: Fleet) -> Document:
     track, census = process.track, process.latest_census
     is_heard = not track.ended and not fleet.is_silent(track.node)
     risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None
@@ -60,6 +60,7 @@ def _rank(process: Process, fleet: Fleet) -> Document:
         "pid": process.pid,
         "state": "ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
         "exit_status": track.exit_status,
+        "last_exit_status": job.roster.last_exit_status(process),
         "probed": not track.unprobed,
         "pp_stage": track.stage,
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
@@ -120,6 +121,7 @@ def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
         "id": oom.id,
         "rank": oom.rank.rank,
         "node": oom.rank.node,
+        "pid": oom.pid,
         "gpu_uuid": oom.card and oom.card.gpu_uuid,
         "gpu_index": oom.card and oom.card.gpu_index,
         "at": oom.at,
@@ -131,6 +133,7 @@ def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
         "ran_out_afterwards": sorted(aftermath.ran_out) if aftermath else [],
         "died_afterwards": sorted(aftermath.died) if aftermath else [],
         "outcome": oom.outcome,
+        "settled_at": oom.settled_at,
         "fatal": oom.outcome == "fatal",
         "cause": diagnosis.cause,
         "headline": headline(oom),

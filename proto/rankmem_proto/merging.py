@@ -28,6 +28,26 @@ def merged(request: Any, replies: Sequence[Any], failures: Sequence[str]) -> Any
     return first
 
 
+def latest_copy(preferred: Document, other: Document) -> Document:
+    """Of two copies of an OOM, the one with its agent's later word. An outcome can change."""
+
+    def lateness(oom: Document) -> tuple[bool, float, bool]:
+        return oom.get("outcome") != "pending", oom.get("settled_at") or 0.0, oom.get("outcome") != "unknown"
+
+    return max(preferred, other, key=lateness)
+
+
+def caught_count(accounts: Iterable[Document], ooms: Iterable[Document]) -> int:
+    """The most that any account counts, once each is corrected by `ooms`, the latest copies of all that they list."""
+    caught = {oom.get("id") for oom in ooms if oom.get("outcome") == "caught"}
+
+    def corrected(account: Document) -> int:
+        changes = ((oom.get("id") in caught) - (oom.get("outcome") == "caught") for oom in account.get("ooms", ()))
+        return int((account.get("caught_ooms") or 0) + sum(changes))
+
+    return max(len(caught), *map(corrected, accounts))
+
+
 def _runs(answers: Iterable[Iterable[str]]) -> list[list[Document]]:
     """Groups the accounts of each run. Replicas need not agree on a record's id, or on when they first heard of it."""
     by_name: dict[object, list[dict[int, Document]]] = {}
@@ -76,8 +96,7 @@ def _joined(accounts: list[Document]) -> Document:
     alerts, known_ooms = list(best.get("alerts", ())), len(ooms)
     for other in others:
         for oom in other.get("ooms", ()):
-            if ooms.setdefault(oom.get("id"), oom).get("outcome") == "pending":
-                ooms[oom.get("id")] = oom
+            ooms[oom.get("id")] = latest_copy(ooms.get(oom.get("id"), oom), oom)
         kinds = set(map(_kind, alerts))
         alerts += [alert for alert in other.get("alerts", ()) if _kind(alert) not in kinds]
     # One collector's order stands where it can, since it corrects for the nodes' clocks.
@@ -86,7 +105,7 @@ def _joined(accounts: list[Document]) -> Document:
         "started_at": min(map(_start, accounts)) or None,
         "alerts": sorted(alerts, key=lambda alert: alert.get("fired_at") or 0),
         "ooms": list(in_order),
-        "caught_ooms": max(account.get("caught_ooms") or 0 for account in accounts),
+        "caught_ooms": caught_count(accounts, ooms.values()),
     }
 
 

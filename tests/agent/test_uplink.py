@@ -38,7 +38,7 @@ def test_a_job_that_dies_while_the_collector_restarts_is_reported_with_each_oom_
     assert [(oom["requested_bytes"] >> 20, oom["outcome"]) for oom in job["ooms"]] == [(1, "caught"), (2, "fatal")]
     assert [alert["name"] for alert in job["alerts"]] == ["OutOfMemory"]
     counts = {each.labels["outcome"]: each.value for each in second.series("rankmem_job_ooms_total")}
-    assert counts == {"caught": 1, "fatal": 1}
+    assert counts == {"caught": 1, "fatal": 1, "unknown": 0}
 
 
 def report(steps, **rank):

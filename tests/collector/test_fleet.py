@@ -1,74 +1,21 @@
 """The collector's state over time, as a scrape and a report show it."""
 
-import itertools
 import subprocess
 
 import pytest
 
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.query import find_jobs
-from rankmem_collector.state.fleet import Fleet
-from rankmem_proto.v1 import collector_pb2, machine_pb2
-from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankCard, RankReport
-from rankmem_proto.v1.machine_pb2 import Card, Cards
-from rankmem_proto.v1.query_pb2 import JobsRequest
-from rankmem_proto.v1.rank_pb2 import Allocator, Identity, Oom
+from rankmem_proto.v1 import collector_pb2
+from rankmem_proto.v1.collector_pb2 import Exit, OomEvent, RankCard, RankReport
+from rankmem_proto.v1.rank_pb2 import Identity, Oom
+from support.cluster import GIB, Cluster, rank
 from support.programs import require
-from support.scrape import scrape_text, scraped_samples
 
-GIB = 1 << 30
 FATAL = OomEvent(oom=Oom(id="oom", at=5), outcome=collector_pb2.OUTCOME_FATAL)
-
-
-class Cluster:
-    """A fleet whose clocks move only when the test says so."""
-
-    def __init__(self):
-        self.now = 0.0
-        self.fleet = Fleet(Thresholds(), clock=lambda: self.now, wall_clock=lambda: self.now)
-        self._sequence = itertools.count(1)
-
-    def hear(self, *ranks, node="a", agent=None):
-        cards = Cards(state=machine_pb2.NVML_STATE_OK, cards=[Card(uuid="GPU-0", total_bytes=40 * GIB)])
-        report = NodeReport(node=node, agent_id=agent or node, sequence=next(self._sequence), cards=cards, ranks=ranks)
-        report.monotonic_seconds = report.at = self.now
-        self.fleet.ingest(report)
-        return report
-
-    def wait(self, seconds, **still_reporting):
-        for _ in range(seconds):
-            self.now += 1
-            for node, ranks in still_reporting.items():
-                self.hear(*ranks, node=node)
-            self.fleet.sweep()
-
-    def scrape(self):
-        return scrape_text(self.fleet)
-
-    def series(self, name="", **labels):
-        samples = scraped_samples(self.fleet)
-        return [each for each in samples if each.name.startswith(name) and labels.items() <= each.labels.items()]
-
-    def ranks(self, *keys):
-        [job] = find_jobs(self.fleet, JobsRequest())
-        return [tuple(rank[key] for key in ("rank", *keys)) for rank in job["ranks"]]
 
 
 @pytest.fixture
 def cluster():
     return Cluster()
-
-
-def rank(number, pid, gib=10, job_id="job", program="", capacity_bytes=39 * GIB, **fields):
-    allocator = Allocator(allocated_bytes=gib * GIB, reserved_bytes=gib * GIB)
-    return RankReport(
-        identity=Identity(process_id=str(pid), job_id=job_id, rank=number, program=program),
-        uid=1000,
-        pid=pid,
-        steps=5 if gib else 0,
-        cards=[RankCard(gpu_uuid="GPU-0", allocator=allocator, capacity_bytes=capacity_bytes)] if gib else [],
-        **fields,
-    )
 
 
 def unprobed(number, pid):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.test_fleet import FATAL, Cluster, rank
+from collector.test_fleet import FATAL
 from rankmem_agent import backlog, link
 from rankmem_agent.backlog import Backlog
 from rankmem_agent.service import linked_agent
@@ -22,6 +22,7 @@ from rankmem_proto import channels, rpc
 from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.v1.collector_pb2 import OUTCOME_CAUGHT, Exit, NodeReport, OomEvent
 from rankmem_proto.v1.rank_pb2 import Oom
+from support.cluster import Cluster, rank
 from support.host import RANKMEM
 from support.programs import free_address, free_port
 from support.rank import Rank

@@ -283,3 +283,20 @@ def test_reports_are_taken_in_while_a_write_waits(bench, tmp_path):
         fcntl.flock(lock, fcntl.LOCK_EX)
         asyncio.run(hear_during_the_write(lock))
     assert ids(bench.store) == ["ended"]
+
+
+def test_each_change_to_or_from_a_fatal_or_unknown_oom_is_stored_at_once(tmp_path):
+    bench = Bench(tmp_path)
+    for outcome in ("fatal", "caught", "unknown"):
+        report = rank(oom="oom")
+        report.ooms[0].outcome = f"OUTCOME_{outcome.upper()}"
+        bench.hear(report)
+        bench.tick()
+        [job] = bench.stored()
+        assert ([oom["outcome"] for oom in job["ooms"]], job["caught_ooms"]) == ([outcome], outcome == "caught")
+
+    report = rank()
+    report.exit.SetInParent()
+    bench.hear(report)
+    bench.tick()
+    assert [(entry["outcome"], entry["unknown_oom_rank"]) for entry in bench.store.entries()] == [("ended", 0)]

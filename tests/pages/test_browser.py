@@ -12,7 +12,9 @@ from pages.stage import Stage, made_up
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.pages.one_file import one_file
 from rankmem_proto.address import Address
+from rankmem_proto.v1.collector_pb2 import Exit
 from scenarios.catalogue import recording_of
+from support.cluster import Cluster, oom, rank
 from support.host import HOLLOW, PYTHON, RANKMEM, fetch
 from support.programs import free_address, require
 from support.waiting import wait_for
@@ -247,3 +249,21 @@ def test_a_token_in_the_address_opens_a_guarded_collector(bare_host, tab):
     page = tab.open(f"{collector.url}/?token={token}")
     expect(page.locator("h1")).to_have_text("No jobs yet.")
     page.goto("about:blank")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "exit", "note", "words"),
+    [
+        ("unknown", Exit(), "OOM, end unknown", "How its process ended is not known"),
+        ("fatal", None, "stuck in an OOM", "Its process is still alive"),
+    ],
+)
+def test_an_oom_that_is_not_known_to_have_ended_its_process(tmp_path, tab, outcome, exit, note, words):
+    cluster = Cluster()
+    cluster.hear(rank(0, 10, ooms=[oom(outcome)], exit=exit))
+    (saved := tmp_path / "job.html").write_text(one_file([cluster.job()]))
+    page = tab.open(saved)
+    expect(page.locator("h1")).to_contain_text("ran out of memory in step 6")
+    expect(page.locator(".verdict")).to_contain_text(words)
+    expect(page.locator(".rank-row[aria-current]")).to_contain_text(note)
+    expect(page.locator("#post-mortem h3").first).to_have_text("Why: capacity")

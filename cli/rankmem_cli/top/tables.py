@@ -6,6 +6,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from rankmem_cli.top.cells import LEVEL_STYLES, Column, badge, bar, line, said, sized, time_left
+from rankmem_collector.history.outcomes import last_status, unknown_ooms
 from rankmem_collector.history.records import Document
 
 NARROW, LEAST_BAR, MOST_BAR = 76, 6, 80
@@ -16,7 +17,8 @@ class JobTable:
         is_narrow = width < NARROW
         user = 0 if is_narrow else _widest((row["user"] for row in rows), "user", width // 10)
         name = _widest((row["job_id"] for row in rows), "job", None if whole_names else max(width // 4, width - 70))
-        before = [Column("state", 16), Column("job", name), Column("user", user), Column("ranks", 5, True)]
+        state = max(16, 2 + _widest((row["verdict"]["label"] for row in rows), "state", 16))
+        before = [Column("state", state), Column("job", name), Column("user", user), Column("ranks", 5, True)]
         self.columns = _around_bar(
             before, "fullest card", [Column("headroom", 9, True), Column("OOM in", 7, True)], width
         )
@@ -38,6 +40,8 @@ class RankTable:
         ranks = job["ranks"]
         self._whole_bytes = max((sum(rank["stack"].values()) for rank in ranks), default=0)
         self._ran_out = {oom.get("rank") for oom in job.get("ooms") or () if oom.get("fatal")}
+        self._had_oom = {oom.get("rank") for oom in unknown_ooms(job)}
+        self._stuck = set(job["stuck_ranks"])
         self._is_running = job["outcome"] == "running"
         node = _widest((rank.get("node") for rank in ranks), "node", None if whole_names else width // 6)
         before = [
@@ -63,10 +67,14 @@ class RankTable:
         return line(self.columns, cells, is_chosen=is_chosen)
 
     def _fate(self, rank: Document) -> Text:
+        if rank.get("rank") in self._stuck:
+            return Text("stuck", LEVEL_STYLES["critical"])
         if rank.get("state") == "live":
             return time_left(rank.get("eta_seconds") if self._is_running else None, rank.get("risk_severity"))
-        if rank.get("rank") in self._ran_out and rank.get("exit_status") != 0:
+        if rank.get("rank") in self._ran_out and last_status(rank) != 0:
             return Text("ran out", LEVEL_STYLES["critical"])
+        if rank.get("rank") in self._had_oom and last_status(rank) != 0:
+            return Text("had OOM", LEVEL_STYLES["unknown"])
         return said(rank.get("state"), "dim")
 
 

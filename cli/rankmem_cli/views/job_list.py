@@ -43,7 +43,14 @@ def local_time(at: float | None) -> str | None:
 def _outcome(entry: Document) -> Text:
     outcome, cause = entry.get("outcome") or "unknown", entry.get("oom_cause")
     words = f"OOM: {cause}" if outcome == "oom" else outcome
-    if cause and outcome != "oom":
+    if entry.get("stuck_rank") is not None:
+        return text(f"{words}, stuck in an OOM", _STYLES["oom"])
+    has_unknown_oom = entry.get("unknown_oom_rank") is not None
+    if outcome == "ended":
+        words += ", exit status unknown"
+    if has_unknown_oom and outcome == "failed":
+        words += ", had an OOM of unknown outcome"
+    elif (cause or has_unknown_oom) and outcome != "oom":
         words += ", had an OOM"
     elif outcome != "oom" and entry.get("worst_severity") in ("warning", "critical"):
         words += ", warned"

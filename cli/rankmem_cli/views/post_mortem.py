@@ -1,4 +1,4 @@
-"""The report on a job's first fatal OOM: who, where, why, the card byte by byte, and what to change."""
+"""The report on a job's first fatal OOM, or one that may have been: who, where, why, and what to change."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -9,9 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import count, lower_first, size
+from rankmem_collector.analysis.wording import count, lower_first, size, upper_first
+from rankmem_collector.history.outcomes import stuck_ooms, unknown_ooms
 from rankmem_collector.history.records import Document
 from rankmem_collector.pages.stacks import PARTS
+from rankmem_collector.pages.verdicts import END_UNKNOWN, STILL_ALIVE
 
 BAR_WIDTH = 40
 RANGES_LIMIT = 12
@@ -19,11 +21,15 @@ RANGES_LIMIT = 12
 
 def post_mortem(job: Document) -> Iterator[RenderableType]:
     firsts = [oom for oom in job["ooms"] if oom.get("first")]
-    if not firsts:
+    oom = next(iter([*(oom for oom in firsts if oom["fatal"]), *firsts, *unknown_ooms(job)]), None)
+    if oom is None:
         return
-    oom = next((oom for oom in firsts if oom["fatal"]), firsts[0])
     yield Text()
-    yield _text(f"First to fail: {oom['headline']}.", "bold red")
+    if firsts:
+        yield _text(f"First to fail: {oom['headline']}.", "bold red")
+    else:
+        yield _text(f"{upper_first(oom['headline'])}.", "bold yellow")
+    yield from _indented(_fates(oom, job))
     yield from _indented(_circumstances(oom, len(firsts)))
     yield _text(f"Why ({oom['cause']}): {oom['summary']}", "bold")
     yield from _indented(oom["evidence"])
@@ -51,6 +57,17 @@ def _text(text: str, style: str = "") -> Text:
 
 def _indented(lines: Iterable[str]) -> Iterator[RenderableType]:
     return (Padding.indent(_text(line), 2) for line in lines)
+
+
+def _fates(oom: Document, job: Document) -> Iterator[str]:
+    """What became of the processes that are not known to have died of their OOMs."""
+    stuck, unknown = stuck_ooms(job), unknown_ooms(job)
+    if oom in stuck or oom in unknown:
+        yield STILL_ALIVE if oom["fatal"] else END_UNKNOWN
+    if ranks := sorted({other["rank"] for other in stuck if other is not oom}):
+        yield f"Still alive, and stuck in an OOM: {lower_first(_ranks(ranks))}."
+    if ranks := sorted({other["rank"] for other in unknown if other is not oom}):
+        yield f"{_ranks(ranks)} had an OOM too, and how {'it' if len(ranks) == 1 else 'they'} ended is not known."
 
 
 def _circumstances(oom: Document, attempts: int) -> Iterator[str]:

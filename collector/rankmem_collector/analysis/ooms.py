@@ -1,6 +1,6 @@
 """A job's OOMs, which of them came first and who died afterwards, and the OutOfMemory alert."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -15,7 +15,8 @@ from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.analysis.wording import count, size
 
 # "killed" is a SIGKILL that nothing explains. It may be scancel or kill -9, so it is reported but pages no one.
-Outcome = Literal["pending", "caught", "fatal", "killed"]
+# Nor does "unknown": the process has gone, and nothing tells whether it died of its OOM.
+Outcome = Literal["pending", "caught", "fatal", "killed", "unknown"]
 KEPT_CAUGHT = 100  # a job can catch an OOM at every step; older ones are only counted
 KEPT_ENDS = 65536
 
@@ -26,10 +27,14 @@ class Oom:
     at: float  # by its node's wall clock, which only labels it
     instant: Instant
     rank: RankTrack
+    pid: int | None
     card: CardTrack | None
     case: Case
     diagnosis: Diagnosis
     outcome: Outcome = "pending"
+    settled_at: float | None = None  # of its agent's latest word, which orders the copies that collectors hold
+    counted_as: set[Outcome] = field(default_factory=set)
+    unlisted: int = 0  # caught ones just before it, which are only counted
 
     @property
     def step(self) -> int:
@@ -57,25 +62,52 @@ class Aftermath:
 
 class OomLog:
     def __init__(self) -> None:
-        self.counts: dict[Outcome, int] = {"caught": 0, "fatal": 0}
+        self.counts: Counter[Outcome] = Counter()  # by their outcomes now
+        # For counters, which must never fall: an OOM is in it once for each outcome that it has had.
+        self.totals: dict[Outcome, int] = {"caught": 0, "fatal": 0, "unknown": 0}
         self.clocks = NodeClocks()
         self._by_id: dict[str, Oom] = {}
         self._caught: dict[str, None] = {}
+        self._latest: dict[RankTrack, Oom] = {}  # of each live process: it may change after it has left the list
         self._ends: deque[_End] = deque(maxlen=KEPT_ENDS)
 
-    def get(self, oom_id: str) -> Oom | None:
-        return self._by_id.get(oom_id)
+    def get(self, oom_id: str, rank: RankTrack) -> Oom | None:
+        latest = self._latest.get(rank)
+        return latest if latest and latest.id == oom_id else self._by_id.get(oom_id)
 
     def add(self, oom: Oom) -> None:
-        self._by_id[oom.id] = oom
+        self._by_id[oom.id] = self._latest[oom.rank] = oom
+        self.counts[oom.outcome] += 1
 
-    def settle(self, oom: Oom, outcome: Outcome) -> None:
-        """An event may come twice, and an outcome is final."""
-        if oom.outcome != "pending" or outcome == "pending":
+    def count_unlisted(self, oom: Oom, unlisted: int) -> None:
+        """Each copy of an OOM repeats the number."""
+        more = max(0, unlisted - oom.unlisted)
+        oom.unlisted += more
+        self.counts["caught"] += more
+        self.totals["caught"] += more
+
+    def settle(self, oom: Oom, outcome: Outcome, at: float) -> None:
+        """An event may come twice. The latest word counts, but "pending" undoes nothing."""
+        if outcome != "pending":
+            oom.settled_at = max(at, oom.settled_at or at)  # a wall clock can be set back
+            self._change(oom, outcome)
+
+    def process_gone(self, rank: RankTrack) -> None:
+        """One that ends while its agent is away leaves no word of its last OOM."""
+        oom = self._latest.pop(rank, None)
+        if oom and oom.outcome == "pending":
+            self._change(oom, "unknown")
+
+    def _change(self, oom: Oom, outcome: Outcome) -> None:
+        if outcome == oom.outcome:
             return
-        oom.outcome = outcome
-        if outcome in self.counts:
-            self.counts[outcome] += 1
+        self.counts[oom.outcome] -= 1
+        self.counts[outcome] += 1
+        if outcome in self.totals and outcome not in oom.counted_as:
+            self.totals[outcome] += 1
+            oom.counted_as.add(outcome)
+        oom.outcome, self._by_id[oom.id] = outcome, oom
+        self._caught.pop(oom.id, None)
         if outcome == "caught":
             self._caught[oom.id] = None
             if len(self._caught) > KEPT_CAUGHT:
@@ -98,7 +130,7 @@ class OomLog:
 
     def firsts(self) -> dict[Oom, Aftermath]:
         """The first fatal OOM or kill of each attempt at the job."""
-        deadly = [oom for oom in self._by_id.values() if oom.outcome in ("fatal", "killed")]
+        deadly = [oom for oom in self._by_id.values() if oom.outcome in ("fatal", "killed", "unknown")]
         seconds_of = self.clocks.seconds_of
         firsts: dict[Oom, Aftermath] = {}
         ended: dict[int, float] = {}
@@ -114,9 +146,9 @@ class OomLog:
                     firsts[first].died |= {rank} - firsts[first].ran_out
                 has_failed |= event.status != 0
             elif first is None:
-                if event.outcome == "fatal" or not has_failed:
+                if event.outcome == "fatal" or (event.outcome == "killed" and not has_failed):
                     first, firsts[event] = event, Aftermath()
-            elif event.outcome == "fatal" and rank != first.rank.rank:
+            elif event.outcome != "killed" and rank != first.rank.rank:
                 firsts[first].ran_out.add(rank)
         return firsts
 
@@ -128,8 +160,8 @@ def _began(rank: RankTrack) -> Instant:
 def _precedence(event: Oom | _End) -> int:
     """Within one report: a launcher answers an error or a kill with signals, and not the other way round."""
     if isinstance(event, Oom):
-        return 0 if event.outcome == "fatal" else 2
-    return 1 if (event.status or 0) > 0 else 3
+        return {"fatal": 0, "unknown": 1}.get(event.outcome, 3)
+    return 2 if (event.status or 0) > 0 else 4
 
 
 def headline(oom: Oom) -> str:

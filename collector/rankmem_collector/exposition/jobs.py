@@ -25,7 +25,7 @@ def add_events(out: Lines, job: Job, fleet: Fleet) -> None:
         place = labels(**{name: getattr(condition, name) for name in ("rank", "node", "gpu_uuid", "pp_stage")})
         out.add("alert", of_job + kind + place, 1)
     out.add("job_info", labels(**owner_labels(job, fleet.labels), program=job.program), 1)
-    for outcome, number in job.ooms.counts.items():
+    for outcome, number in job.ooms.totals.items():
         out.add("job_ooms_total", f'{of_job}outcome="{outcome}",', number)
     out.add("job_last_oom_timestamp_seconds", of_job, max((oom.at for oom in job.ooms.fatal()), default=None))
 

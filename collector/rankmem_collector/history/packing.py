@@ -41,6 +41,7 @@ def unpack_entry(blob: object, now: float) -> Document:
     entry: Document = _content(blob, "entry")
     if now > entry.pop("running_until") and entry["outcome"] == "running":
         entry["outcome"] = "unknown" if entry["oom_cause"] is None else "oom"
+        entry["stuck_rank"] = None
     return entry
 
 

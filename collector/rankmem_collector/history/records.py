@@ -5,13 +5,15 @@ from typing import Any
 
 from rankmem_collector.analysis.alerts import HISTORY_LIMIT, SEVERITIES
 from rankmem_collector.analysis.ooms import KEPT_CAUGHT
+from rankmem_collector.history.outcomes import ENDINGS, ending_of, last_status, stuck_ooms, unknown_ooms
 from rankmem_collector.history.timeline import Timeline
+from rankmem_proto.merging import caught_count, latest_copy
 
 Document = dict[str, Any]
 
 # Keys of a rank.
 _OF_THE_CENSUS = {"parts", "parameters", "trainable_parameters"}
-_OF_THE_MOMENT = {"exit_status", "eta_seconds", "risk_cause", "risk_severity"}
+_OF_THE_MOMENT = {"exit_status", "last_exit_status", "eta_seconds", "risk_cause", "risk_severity"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Record:
             "worst_severity": next((severity for severity in reversed(SEVERITIES) if severity in severities), None),
             "oom_rank": oom and oom.get("rank"),
             "oom_cause": oom and oom.get("cause"),
+            "stuck_rank": _first_rank(stuck_ooms(job)) if self.ending == "running" else None,
+            "unknown_oom_rank": _first_rank(unknown_ooms(job)),
         }
 
     def document(self, *, with_timeline: bool) -> Document:
@@ -64,17 +68,21 @@ class Record:
         if earlier is None:
             return self
         old, new = earlier.job, self.job
+        ooms = _ooms(old.get("ooms", ()), new.get("ooms", ()))
         job = {
             **old,
             **{key: value for key, value in new.items() if value is not None or key == "ended_at" or key not in old},
             "started_at": min(_known((old, new), "started_at"), default=None),
-            "caught_ooms": max(_known((old, new), "caught_ooms"), default=0),
+            "caught_ooms": caught_count((old, new), ooms),
             "ranks": _ranks(old.get("ranks", ()), new.get("ranks", ())),
             "alerts": _alerts(old.get("alerts", ()), new.get("alerts", ()), earlier.as_of),
-            "ooms": _ooms(old.get("ooms", ()), new.get("ooms", ())),
+            "ooms": _without_surplus(ooms),
         }
         timeline = earlier.timeline.joined(self.timeline).notable(job)
-        return replace(self, record_id=earlier.record_id, job=job, timeline=timeline)
+        ending = self.ending
+        if ending in ENDINGS and (missed := _missed(old.get("ranks", ()), new.get("ranks", ()))):
+            ending = max(ending, ending_of(map(last_status, missed)), key=ENDINGS.index)
+        return replace(self, record_id=earlier.record_id, ending=ending, job=job, timeline=timeline)
 
 
 def newest_first(entries: list[Document]) -> list[Document]:
@@ -83,6 +91,18 @@ def newest_first(entries: list[Document]) -> list[Document]:
 
 def _known(documents: Any, key: str) -> list[Any]:
     return [document[key] for document in documents if document.get(key) is not None]
+
+
+def _first_rank(ooms: list[Document]) -> int | None:
+    return ooms[0].get("rank") if ooms else None
+
+
+def _missed(old: list[Document], new: list[Document]) -> list[Document]:
+    """The ranks that were at work in the old account, and that a restarted collector never heard of."""
+    numbers, processes = {rank.get("rank") for rank in new}, {(rank.get("node"), rank.get("pid")) for rank in new}
+    worked = (rank for rank in old if rank.get("steps") or rank.get("peak_allocated_bytes"))
+    unnumbered = (rank for rank in worked if rank.get("rank") not in numbers)
+    return [rank for rank in unnumbered if not rank.get("pid") or (rank.get("node"), rank["pid"]) not in processes]
 
 
 def _ranks(old: list[Document], new: list[Document]) -> list[Document]:
@@ -105,10 +125,18 @@ def _alerts(old: list[Document], new: list[Document], old_as_of: float) -> list[
 
 def _ooms(old: list[Document], new: list[Document]) -> list[Document]:
     # The newer account's order stands, since it may correct for the nodes' clocks.
-    new_ids = {oom.get("id") for oom in new}
+    earlier, new_ids = {oom.get("id"): oom for oom in old}, {oom.get("id") for oom in new}
+    only_old = (oom for oom in old if oom.get("id") not in new_ids)
+    return [*only_old, *(_oom(earlier.get(oom.get("id"), oom), oom) for oom in new)]
+
+
+def _oom(old: Document, new: Document) -> Document:
+    latest, trends = latest_copy(new, old), ("leak", "growth")
     # A restarted collector that is sent a fatal OOM again has none of the history that explained it.
-    explained = {oom.get("id"): oom for oom in old if oom.get("fatal") and oom.get("cause") in ("leak", "growth")}
-    new = [oom if oom.get("cause") in ("leak", "growth") else explained.get(oom.get("id"), oom) for oom in new]
-    ooms = [*(oom for oom in old if oom.get("id") not in new_ids), *new]
+    is_forgotten = old.get("cause") in trends and latest.get("cause") not in trends
+    return old if is_forgotten and old.get("fatal") and latest.get("fatal") else latest
+
+
+def _without_surplus(ooms: list[Document]) -> list[Document]:
     surplus = {id(oom) for oom in [oom for oom in ooms if oom.get("outcome") == "caught"][:-KEPT_CAUGHT]}
     return [oom for oom in ooms if id(oom) not in surplus]

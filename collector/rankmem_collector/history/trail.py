@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 
 from rankmem_collector.documents import job_document, rank_documents
+from rankmem_collector.history.outcomes import ending_of
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.timeline import Timeline
 from rankmem_collector.slicing import in_slices
@@ -30,15 +31,17 @@ class Trail:
         self.retry_at = 0.0
         self._began = self._stored_at = now
         self._checkpoint_at = now + FIRST_CHECKPOINT_SECONDS
-        self._stored_events: object = self.events() if not job.ooms.counts["fatal"] and not job.ended_at else None
+        has_news = job.ended_at or job.ooms.counts["fatal"] or job.ooms.counts["unknown"]
+        self._stored_events: object = None if has_news else self.events()
 
     def events(self) -> object:
         """Changes whenever something happens that should be on disk at once."""
         job, alerts = self.job, self.job.alerts
+        ooms = job.ooms.counts["fatal"], job.ooms.counts["unknown"]
         if len(job.roster.live) > LARGE_JOB_RANKS:
-            return job.ended_at, job.ooms.counts["fatal"]
+            return job.ended_at, ooms
         last_fired_at = alerts.history[-1].fired_at if alerts.history else None
-        return job.ended_at, job.ooms.counts["fatal"], last_fired_at, len(alerts.firing)
+        return job.ended_at, ooms, last_fired_at, len(alerts.firing)
 
     def is_due(self, now: float, lull_seconds: float = 0.0) -> bool:
         """A large fleet has no time for the early, frequent checkpoints."""
@@ -68,7 +71,7 @@ class Trail:
             record_id=self.record_id,
             uid=self.job.uid,
             links=links,
-            ending=_ending(processes) if self.job.ended_at is not None else unended,
+            ending=unended if self.job.ended_at is None else ending_of(each.track.exit_status for each in processes),
             as_of=at,
             job=document,
             running_until=at
@@ -86,8 +89,3 @@ class Trail:
         return [
             hashlib.sha256(ascii((self.job.uid, identity.job_id, name)).encode()).hexdigest()[:16] for name in names
         ]
-
-
-def _ending(processes: Sequence[Process]) -> str:
-    statuses = {process.track.exit_status for process in processes}
-    return "failed" if statuses - {0, None} else "ended" if None in statuses else "finished"

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankmem_collector.analysis.wording import MIB, count, duration, size, upper_first
+from rankmem_collector.history.outcomes import ending_of, last_status, stuck_ooms, unknown_ooms
 from rankmem_collector.history.records import Document
 from rankmem_collector.pages.stacks import fullest_rank, need_bytes
 
 Level = Literal["critical", "warning", "info", "unknown", "ok"]
 LEVELS: tuple[Level, ...] = ("critical", "warning", "info", "unknown", "ok")
+STILL_ALIVE = "Its process is still alive, and has not got past the OOM."
+END_UNKNOWN = "How its process ended is not known: it may have died of the OOM, or caught it."
 _OUTCOMES: dict[str, tuple[Level, str]] = {
     "running": ("ok", "No alerts"),
     "finished": ("ok", "Finished"),
@@ -20,6 +23,7 @@ _OUTCOMES: dict[str, tuple[Level, str]] = {
     "unknown": ("unknown", "Not heard from"),
     "lost": ("warning", "Lost"),
 }
+_UNKNOWN_OOM: tuple[Level, str] = ("unknown", "OOM, end unknown")
 _RISKS = {"critical": "OOM imminent", "warning": "At risk"}
 _ALERTS = {
     "RankImbalance": "Uneven ranks",
@@ -45,9 +49,12 @@ def verdict(job: Document) -> Verdict:
     ending = outcome(job)
     firing = sorted(firing_alerts(job), key=_loudness)
     oom = _first_oom(job)
+    if stuck := stuck_ooms(job):
+        return _of_oom(*_OUTCOMES["oom"], oom if oom in stuck else stuck[0], STILL_ALIVE)
     if oom and (ending == "oom" or (ending == "running" and any(a.get("name") == "OutOfMemory" for a in firing))):
-        headline = oom.get("headline") or f"rank {oom.get('rank')} ran out of memory"
-        return Verdict(*_OUTCOMES["oom"], _sentence(headline), oom.get("summary") or "", oom.get("rank"))
+        return _of_oom(*_OUTCOMES["oom"], oom)
+    if oom := _unknown_oom(job, ending, firing):
+        return _of_oom(*(_OUTCOMES[ending] if ending == "failed" else _UNKNOWN_OOM), oom, END_UNKNOWN)
     fullest = fullest_rank(job)
     if ending == "running":
         return _of_running(job, fullest, firing)
@@ -62,6 +69,12 @@ def verdict(job: Document) -> Verdict:
 def brief_verdict(entry: Document) -> Verdict:
     """For a row of history, which has less to go on."""
     level, label = _OUTCOMES.get(entry.get("outcome") or "", _OUTCOMES["unknown"])
+    if (rank := entry.get("stuck_rank")) is not None:
+        return Verdict(*_OUTCOMES["oom"], f"Rank {rank} ran out. {STILL_ALIVE}", rank=rank)
+    rank = entry.get("unknown_oom_rank")
+    if rank is not None and entry.get("outcome") in ("ended", "failed"):
+        level, label = _UNKNOWN_OOM if entry["outcome"] == "ended" else (level, label)
+        return Verdict(level, label, f"Rank {rank} ran out. {END_UNKNOWN}", rank=rank)
     if entry.get("outcome") != "oom":
         return Verdict(level, label)
     cause = str(entry.get("oom_cause") or "unknown").replace("_", " ")
@@ -84,15 +97,27 @@ def outcome(job: Document) -> str:
     ranks = job.get("ranks") or ()
     if job.get("ended_at") is None:
         return "running" if any(rank.get("state") == "live" for rank in ranks) else "unknown"
-    statuses = {rank.get("exit_status") for rank in ranks}
-    if statuses == {0}:
-        return "finished"
-    return "oom" if _first_oom(job) else "failed" if statuses - {0, None} else "ended"
+    ending = ending_of(map(last_status, ranks))
+    return "oom" if ending != "finished" and _first_oom(job) else ending
 
 
 def _first_oom(job: Document) -> Document | None:
     fatal = [oom for oom in job.get("ooms") or () if oom.get("fatal")]
     return min(fatal, key=lambda oom: not oom.get("first"), default=None)
+
+
+def _unknown_oom(job: Document, ending: str, firing: list[Document]) -> Document | None:
+    """A live job is judged by it only until its rank is restarted, and only while no alert says more."""
+    ooms = unknown_ooms(job)
+    if ooms and ending == "running" and not any(_level(alert) != "info" for alert in firing):
+        gone = {rank.get("rank") for rank in job.get("ranks") or () if rank.get("state") == "ended"}
+        return next((oom for oom in ooms if oom.get("rank") in gone), None)
+    return ooms[0] if ooms and ending in ("ended", "failed") else None
+
+
+def _of_oom(level: Level, label: str, oom: Document, since: str = "") -> Verdict:
+    headline = _sentence(oom.get("headline") or f"rank {oom.get('rank')} ran out of memory")
+    return Verdict(level, label, headline, f"{since} {oom.get('summary') or ''}".strip(), oom.get("rank"))
 
 
 def firing_alerts(job: Document) -> list[Document]:
@@ -137,11 +162,14 @@ def _room(rank: Document, job: Document, *, past: bool) -> str:
 
 def _how_it_ended(job: Document, ending: str) -> str:
     if ending == "failed":
-        failed = sum(bool(rank.get("exit_status")) for rank in job.get("ranks") or ())
+        failed = sum(bool(last_status(rank)) for rank in job.get("ranks") or ())
         return f"{count(failed, 'rank')} failed, with no fatal OOM."
     if ending == "finished":
-        return "The job finished, after an OOM and a restart." if _first_oom(job) else "The job finished."
-    return "The job ran out of memory." if ending == "oom" else "The job ended, with no fatal OOM."
+        had_oom = _first_oom(job) or unknown_ooms(job)
+        return "The job finished, after an OOM and a restart." if had_oom else "The job finished."
+    if ending == "oom":
+        return "The job ran out of memory."
+    return "The job ended with no fatal OOM, but whether it succeeded is not known."
 
 
 def _recalled(job: Document) -> str:

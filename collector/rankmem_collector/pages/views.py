@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from rankmem_collector.history.outcomes import stuck_ooms
 from rankmem_collector.history.records import Document, Record
 from rankmem_collector.pages.stacks import fullest_rank, fullness, need_bytes, stack
 from rankmem_collector.pages.verdicts import outcome, verdict
@@ -14,6 +15,7 @@ def job_view(job: Document) -> Document:
         "outcome": outcome(job),
         "verdict": asdict(verdict(job)),
         "ranks": [{**rank, "need_bytes": need_bytes(rank), "stack": stack(rank)} for rank in ranks],
+        "stuck_ranks": [oom.get("rank") for oom in stuck_ooms(job)],
         "fullest_first": [rank.get("rank") for rank in sorted(ranks, key=fullness)],
     }
 

@@ -26,17 +26,14 @@ def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: C
         figures=oom_figures(event, rank),
         steps=oom.steps,
         kill=_KILLS.get(event.kill),
-        phase=_PHASES.get(oom.phase),
-        line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else None,
         device=event.rank_card.allocator.device if event.rank_card.HasField("allocator") else known(oom, "device"),
         card_bytes=known(event.card, "total_bytes"),
-        largest_free_bytes=known(oom, "largest_free_bytes"),
         early_census=early_census,
         rise=track.host_rise if is_on_host else card.rise if card else None,
         host=track.host,
         replicas=_replicas(track, rank.identity.world_size),
     )
-    return with_census(case, oom)
+    return completed(case, oom)
 
 
 def card_of(event: OomEvent, track: RankTrack) -> CardTrack | None:
@@ -46,9 +43,15 @@ def card_of(event: OomEvent, track: RankTrack) -> CardTrack | None:
     return track.cards.get(uuid)
 
 
-def with_census(case: Case, oom: rank_pb2.Oom) -> Case:
-    return (
-        replace(case, census=census_of(oom.census), snapshot=oom.snapshot or None) if oom.HasField("census") else case
+def completed(case: Case, oom: rank_pb2.Oom) -> Case:
+    """With what this copy of the OOM adds. The probe finds the costly facts only once it has proved fatal."""
+    return replace(
+        case,
+        phase=_PHASES.get(oom.phase, case.phase),
+        line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else case.line,
+        largest_free_bytes=oom.largest_free_bytes if oom.HasField("largest_free_bytes") else case.largest_free_bytes,
+        census=census_of(oom.census) if oom.HasField("census") else case.census,
+        snapshot=oom.snapshot or case.snapshot,
     )
 
 

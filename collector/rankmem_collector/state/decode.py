@@ -11,7 +11,11 @@ from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import Card, Holder
 
-OUTCOMES: dict[int, Outcome] = {collector_pb2.OUTCOME_CAUGHT: "caught", collector_pb2.OUTCOME_FATAL: "fatal"}
+OUTCOMES: dict[int, Outcome] = {
+    collector_pb2.OUTCOME_CAUGHT: "caught",
+    collector_pb2.OUTCOME_FATAL: "fatal",
+    collector_pb2.OUTCOME_UNKNOWN: "unknown",
+}
 ABSURD_REQUEST_BYTES = 1 << 60
 STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the card as the OOM did
 

@@ -48,27 +48,34 @@ class Job:
         self.roster.settle()
         if event.kill and process.number is None:
             return
-        oom = self.ooms.get(event.oom.id) or self._add_oom(event, rank, process, at)
-        if oom.case.census is None and event.oom.HasField("census"):
-            oom.case = cases.with_census(oom.case, event.oom)
-            oom.diagnosis = examine(oom.case)
-        was_fatal = oom.outcome == "fatal"
-        unexplained = oom.case.kill == "unexplained"
-        self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"))
+        oom = self.ooms.get(event.oom.id, process.track) or self._add_oom(event, rank, process, at)
+        if (case := cases.completed(oom.case, event.oom)) != oom.case:
+            oom.case, oom.diagnosis = case, examine(case)
+        before, unexplained = oom.outcome, oom.case.kill == "unexplained"
+        self.ooms.count_unlisted(oom, event.oom.unlisted)
+        self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"), at)
         process.note_oom(oom)
-        if oom.outcome == "fatal" and not was_fatal:
+        if oom.outcome == "fatal" and before != "fatal":
             self._fresh_fatal = self.ooms.sort([*self._fresh_fatal, oom])
             self._fatal_heard_at = self.heard_at
         if oom in self._fresh_fatal:
+            self._update_alert(at)
+
+    def _update_alert(self, at: float) -> None:
+        """A rank that was stuck in its OOM may have gone on after all."""
+        self._fresh_fatal = [oom for oom in self._fresh_fatal if oom.outcome == "fatal"]
+        if self._fresh_fatal:
             self.alerts.announce(out_of_memory(self._fresh_fatal), at)
+        else:
+            self.alerts.resolve("OutOfMemory", at)
 
     def _add_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> Oom:
         track = process.track
         self.ooms.clocks.note(Instant(track.node, track.seconds), self.heard_at)
         # The rank and its agent read one wall clock, so however that is set, it tells the OOM's age.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
-        case = cases.case_of(event, rank, track, process.census)
-        oom = Oom(event.oom.id, event.oom.at, instant, track, cases.card_of(event, track), case, examine(case))
+        case, card = cases.case_of(event, rank, track, process.census), cases.card_of(event, track)
+        oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, case, examine(case))
         self.ooms.add(oom)
         return oom
 
@@ -87,6 +94,7 @@ class Job:
     def end_process(self, process_id: str, at: float) -> None:
         process = self.roster.live[process_id]
         self.roster.end(process_id)
+        self.ooms.process_gone(process.track)
         if process.number is not None and not process.track.unprobed:
             self.ooms.rank_ended(process.track, process.track.exit_status)
         if not self.roster.live:

@@ -51,7 +51,8 @@ class Roster:
         process = self.remove(process_id)
         process.track.ended = True
         if process.number is not None:
-            self._ended[process.number] = process
+            last = self._ended.get(process.number)
+            self._ended[process.number] = last if last and _is_helper(process, last) else process
             earlier = self._tightest_ended.get(process.number, process)
             self._tightest_ended[process.number] = min(process, earlier, key=_room)
 
@@ -62,6 +63,10 @@ class Roster:
     def notable(self) -> list[Process]:
         """A process for each rank, in order: the live one, or else the tightest."""
         return self._with_live(self._tightest_ended)
+
+    def last_exit_status(self, process: Process) -> int | None:
+        """Of the last process of that one's rank, which after a restart may be another."""
+        return self._ended.get(process.track.rank, process).track.exit_status if process.track.ended else None
 
     def settle(self) -> None:
         if not self._stale:
@@ -127,6 +132,12 @@ class Roster:
 def _assign(process: Process, number: int, *, has_peers: bool) -> None:
     process.number = process.track.rank = number
     process.track.numbered = has_peers
+
+
+def _is_helper(process: Process, rank: Process) -> bool:
+    """It inherited the rank's number and outlived it, so its exit status says nothing of the job."""
+    ran_beside = process.track.node == rank.track.node and process.track.first_seconds <= rank.track.seconds
+    return ran_beside and process.is_idle and not rank.is_idle
 
 
 def _card_index(process: Process) -> int | None:

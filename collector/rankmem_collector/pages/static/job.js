@@ -34,7 +34,7 @@ function verdictCard(job) {
     job.caught_ooms && count(job.caught_ooms, "caught OOM"),
     `${job.outcome === "running" ? "running" : "ran"} for ${lengthOf(job)} from ${when(job.started_at)}`,
   ];
-  const advice = job.outcome === "oom" && oomToExplain(job, { rank })?.advice?.[0];
+  const advice = (job.outcome === "oom" || job.stuck_ranks.length > 0) && oomToExplain(job, { rank })?.advice?.[0];
   return h(
     `section.verdict.${level}`,
     { "data-key": "verdict" },

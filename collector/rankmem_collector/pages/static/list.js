@@ -1,4 +1,4 @@
-// The list of jobs: live ones by risk, then finished ones.
+// The list of jobs: live ones by risk, then past ones.
 "use strict";
 
 const LIST_STEP = 100;
@@ -29,7 +29,7 @@ function listPage({ jobs, total }, place) {
         jobTable(live),
         legend(live, false),
       ),
-    finished.length > 0 && section("finished", "Finished", !SAVED && "Newest first.", jobTable(finished)),
+    finished.length > 0 && section("finished", "Past", !SAVED && "Newest first.", jobTable(finished)),
     jobs.length < total &&
       h("p", { "data-key": "more" }, `${jobs.length} of ${count(total, "job")}. `, h("a", { href: more }, "Show more")),
     !total && h("p.quiet", { "data-key": "none" }, "No job matches."),

@@ -20,7 +20,7 @@ function eventsOf(job) {
     ...fatalOoms(job).slice(0, MARK_LIMIT),
     ...(job.ooms ?? []).filter((oom) => !oom.fatal).slice(-MARK_LIMIT),
   ];
-  const said = (oom) => (oom.fatal ? `OOM on rank ${oom.rank}` : `${oom.outcome} OOM`);
+  const said = (oom) => (oom.fatal || oom.outcome === "unknown" ? `OOM on rank ${oom.rank}` : `${oom.outcome} OOM`);
   const loudness = (event) => Object.keys(SIGNS).indexOf(event.level);
   return [
     ...ooms.map((oom) => mark(oom.at, oom.fatal ? "critical" : "info", said(oom))),
@@ -31,6 +31,7 @@ function eventsOf(job) {
 /** A straight line to where the peak meets the limit. Only its end is the collector's forecast. */
 function forecastOf(job, rank, nowSeconds) {
   const isDue = job.outcome === "running" && rank.state === "live" && rank.eta_seconds != null;
+  if (job.stuck_ranks.includes(rank.rank)) return null;
   if (!isDue || rank.risk_cause === "host_oom" || rank.headroom_bytes == null) return null;
   const [peak, limit] = [rank.need_bytes, rank.need_bytes + rank.headroom_bytes];
   const [from, to] = ["other_process", "non_torch"].includes(rank.risk_cause) ? [limit, peak] : [peak, limit];

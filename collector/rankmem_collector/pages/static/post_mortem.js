@@ -3,10 +3,11 @@
 
 const RANGES_LIMIT = 12;
 
-/** The chosen rank's fatal OOM if it had one, and otherwise the job's first. */
+/** The chosen rank's fatal OOM if it had one, and otherwise the job's first. With none, one that may have been. */
 function oomToExplain(job, chosen) {
   const fatal = fatalOoms(job).sort((one, other) => Boolean(other.first) - Boolean(one.first));
-  return fatal.find((oom) => oom.rank === chosen?.rank) ?? fatal[0];
+  const ooms = fatal.length ? fatal : unknownOoms(job);
+  return ooms.find((oom) => oom.rank === chosen?.rank) ?? ooms[0];
 }
 
 /** Such as "0–3, 5". */
@@ -58,6 +59,7 @@ function postMortem(job, oom) {
       ["snapshot", oom.snapshot && h("code", oom.snapshot)],
     ]),
   );
-  const hint = `Rank ${oom.rank} ${oom.first === false ? "ran out, but was not the first" : "was the first to fail"}.`;
+  const order = oom.first === false ? "ran out, but was not the first" : "was the first to fail";
+  const hint = `Rank ${oom.rank} ${oom.fatal ? order : "ran out, and how its process ended is not known"}.`;
   return section("post-mortem", "Post-mortem", hint, h("div.columns", story, card));
 }

@@ -15,16 +15,23 @@ function rankNotes(job) {
       notes.set(rank.rank, { level: severity, text: `OOM in ${duration(rank.eta_seconds)}` });
     }
   }
-  for (const oom of level === "critical" ? fatalOoms(job) : []) {
-    if (!isRunning || job.ranks.some((rank) => rank.rank === oom.rank && rank.state === "ended")) {
-      notes.set(oom.rank, { level: "critical", text: "ran out" });
-    }
+  const ended = new Set(job.ranks.filter((rank) => rank.state === "ended").map((rank) => rank.rank));
+  for (const oom of job.outcome === "finished" ? [] : unknownOoms(job)) {
+    if (ended.has(oom.rank)) notes.set(oom.rank, { level: "unknown", text: "OOM, end unknown" });
   }
+  for (const oom of level === "critical" ? fatalOoms(job) : []) {
+    if (!isRunning || ended.has(oom.rank)) notes.set(oom.rank, { level: "critical", text: "ran out" });
+  }
+  for (const rank of job.stuck_ranks) notes.set(rank, { level: "critical", text: "stuck in an OOM" });
   return notes;
 }
 
 function fatalOoms(job) {
   return (job.ooms ?? []).filter((oom) => oom.fatal);
+}
+
+function unknownOoms(job) {
+  return (job.ooms ?? []).filter((oom) => oom.outcome === "unknown");
 }
 
 /** A table of parts with their sizes and shares. */
@@ -42,7 +49,8 @@ function account(parts) {
 }
 
 function stateOf(rank) {
-  if (rank.state !== "ended" || rank.exit_status == null) return rank.state;
+  if (rank.state !== "ended") return rank.state;
+  if (rank.exit_status == null) return "ended, exit status not known";
   return rank.exit_status < 0 ? `killed by signal ${-rank.exit_status}` : `exited with ${rank.exit_status}`;
 }
 
