@@ -4,9 +4,22 @@ import json
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
-JOBS = TESTS / "jobs"
-SCENARIOS = {scenario["name"]: scenario for scenario in json.loads((JOBS / "scenarios.json").read_text())}
 IN_THE_DEMO = ("healthy_full", "leak", "pipeline")
+RECORDED_FIELD_JOBS = ()
+
+
+def _listed_in(folder):
+    """By name, with the keys that a label may leave out filled in."""
+    scenarios = {}
+    for label in json.loads((folder / "scenarios.json").read_text()):
+        defaults = {"folder": folder, "env": {}, "beside": None, "plain": False, "oom": None, "alerts": []}
+        defaults |= {"fails": bool(label.get("oom")), "healthy": label.get("quiet", False)}
+        scenarios[label["name"]] = defaults | label
+    return scenarios
+
+
+FIELD_JOBS = _listed_in(TESTS / "field")
+SCENARIOS = _listed_in(TESTS / "jobs") | {name: FIELD_JOBS[name] for name in RECORDED_FIELD_JOBS}
 
 
 def recording_of(name):

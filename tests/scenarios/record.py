@@ -9,8 +9,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scenarios.catalogue import JOBS, SCENARIOS, TESTS, recording_of
+from scenarios.catalogue import SCENARIOS, TESTS, recording_of
 from support.cgroup import memory_limit
+from support.host import RANKMEM, command_of
 
 GPUSIM = TESTS / "gpusim/gpusim"
 
@@ -23,16 +24,14 @@ def record(name):
         env = os.environ | scenario["env"] | {"GPUSIM_LEDGER": str(scratch / "ledger")}
         env["RANKMEM_DATA_DIR"] = str(scratch / "data")
         log = stack.enter_context((scratch / "log").open("w"))
-        how = {"cwd": JOBS, "env": env, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        how = {"cwd": scenario["folder"], "env": env, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         if scenario["beside"]:
             beside = stack.enter_context(subprocess.Popen([GPUSIM, sys.executable, *scenario["beside"]], **how))
             stack.callback(beside.kill)
         limit = stack.enter_context(memory_limit(scenario["host_limit_mib"])) if "host_limit_mib" in scenario else []
-        watch = [Path(sys.executable).with_name("rankmem"), "run", "--record", recording, "--job-id", name, "--"]
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        launch.append(f"--nproc-per-node={scenario['ranks']}")
-        status = subprocess.run([GPUSIM, *watch, *limit, *launch, *scenario["command"]], **how).returncode
-        as_labelled = bool(status) == bool(scenario["oom"])
+        watch = [RANKMEM, "run", "--record", recording, "--job-id", name, "--"]
+        status = subprocess.run([GPUSIM, *watch, *limit, *command_of(scenario)], **how).returncode
+        as_labelled = bool(status) == scenario["fails"]
         output = "" if as_labelled else f", against its label:\n{(scratch / 'log').read_text()[-2000:]}"
         print(f"{name}: exit status {status}{output}", flush=True)
         return as_labelled

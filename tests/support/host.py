@@ -39,6 +39,10 @@ def torchrun(ranks, python=PYTHON):
     ]
 
 
+def command_of(scenario, python=PYTHON):
+    return [*([python] if scenario["plain"] else torchrun(scenario["ranks"], python)), *scenario["command"]]
+
+
 @functools.cache
 def _gpusim_libraries(python):
     require("cc")
