@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -9,25 +10,31 @@ import grpc
 
 from rankmem_agent import peers
 from rankmem_agent.cards import CardSource
+from rankmem_agent.rank_service import RankService
+from rankmem_agent.streams import Process
 from rankmem_proto import rpc
 from rankmem_proto.v1 import control_pb2
-from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest
+from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest, JobFault, Probes
 
 log = logging.getLogger(__name__)
 
 CONTROL_SERVICE = control_pb2.DESCRIPTOR.services_by_name["ControlService"]
+LISTED_FAULTS = 32
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 
 
-def control_service(cards: CardSource) -> grpc.GenericRpcHandler:
+def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHandler:
     version = metadata.version("rankmem")  # now, since an upgrade replaces the files under a running agent
 
     async def inspect(request: ControlRequest, context: Any) -> AgentStatus:
+        peer = peers.identify(context)
+        uid = peers.uid_of(peer)
         return AgentStatus(
             version=version,
             cards=cards.summary(),
-            caller_pid=peers.identify(context).pid or None,
+            caller_pid=peer.pid or None,
             in_host_pid_namespace=in_host_pid_namespace(),
+            probes=None if uid is None else _probes(ranks.connected(None if uid == 0 else uid)),
         )
 
     async def pause(request: ControlRequest, context: Any) -> AgentStatus:
@@ -43,6 +50,20 @@ def control_service(cards: CardSource) -> grpc.GenericRpcHandler:
         return await inspect(request, context)
 
     return rpc.handlers(CONTROL_SERVICE, Pause=pause, Resume=resume, Inspect=inspect)
+
+
+def _probes(processes: Sequence[Process]) -> Probes:
+    found: dict[tuple[object, ...], JobFault] = {}
+    for process in processes:
+        for (hook, kind), fault in {(each.hook, each.kind): each for each in process.hook_faults}.items():
+            key = peers.uid_of(process.peer), process.job_id, hook, kind
+            if key in found:
+                found[key].ranks += 1
+                found[key].fault.count += fault.count
+            else:
+                found[key] = JobFault(job_id=process.job_id, ranks=1, fault=fault)
+    faults = sorted(found.values(), key=lambda each: -each.ranks)
+    return Probes(ranks=len(processes), faults=faults[:LISTED_FAULTS], unlisted_faults=len(faults[LISTED_FAULTS:]))
 
 
 def in_host_pid_namespace() -> bool:

@@ -31,9 +31,10 @@ class _Holding:
         if kind == "census":
             return replace(self, sizes=self.sizes | {"census": message.ByteSize()})
         gpu_uuids = self.gpu_uuids | {allocator.device: allocator.gpu_uuid for allocator in message.sample.allocators}
-        if gpu_uuids == self.gpu_uuids:
+        fault_bytes = sum(fault.ByteSize() for fault in message.sample.hook_faults)
+        if gpu_uuids == self.gpu_uuids and fault_bytes <= self.sizes.get("hook_faults", 0):
             return self
-        sizes = self.sizes | {"cards": len("".join(gpu_uuids.values()).encode())}
+        sizes = self.sizes | {"cards": len("".join(gpu_uuids.values()).encode()), "hook_faults": fault_bytes}
         return replace(self, gpu_uuids=gpu_uuids, sizes=sizes)
 
 
@@ -65,7 +66,7 @@ class Holdings:
             _within("processes", len(held), limits.processes, "processes")
             _within("jobs", len({each.job_id for each in held}), limits.jobs, "jobs")
             kept_bytes = sum(sum(each.sizes.values()) for each in held)
-            _within("size", kept_bytes, limits.kept_bytes, "bytes of identities and censuses")
+            _within("size", kept_bytes, limits.kept_bytes, "bytes of identities, censuses and hook faults")
         if not self._quotas.may_use_labels(user, after.label_sets()):
             raise OverLimitError("series", f"{limits.label_sets} different ranks and cards in a quarter of an hour")
         processes[process_id], after.renew_at = after, now + RENEW_SECONDS

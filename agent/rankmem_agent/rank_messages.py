@@ -6,11 +6,13 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
-from rankmem_proto.v1.rank_pb2 import Census, RankMessage
+from rankmem_proto.v1.rank_pb2 import Census, HookFault, RankMessage
 
 TEXT_LIMIT = 200
 CARD_LIMIT = 64
 PILE_LIMIT = 8
+FAULT_LIMIT, FAULT_NAME_LIMIT, FAULT_DETAIL_LIMIT = 32, 40, 120
+FAULT_COUNT_LIMIT = 1 << 48  # so that the sum over a node still fits in 64 bits
 AXES = ("pp", "tp", "dp", "cp", "ep")
 
 
@@ -46,6 +48,9 @@ def check(message: RankMessage, *, first: bool) -> None:
             raise RefusedError(f"a Sample has one Allocator for each device, numbered below {CARD_LIMIT}")
         for allocator in message.sample.allocators:
             _check_texts(allocator)
+        del message.sample.hook_faults[FAULT_LIMIT:]
+        for fault in message.sample.hook_faults:
+            _shorten(fault)
     elif kind == "oom":
         if not message.oom.id or not (math.isfinite(message.oom.at) and 0 <= message.oom.at < 1e11):
             raise RefusedError("an Oom needs an id and a time in Unix seconds")
@@ -55,6 +60,13 @@ def check(message: RankMessage, *, first: bool) -> None:
         _check_census(message.oom.census)
     elif kind == "census":
         _check_census(message.census)
+
+
+def _shorten(fault: HookFault) -> None:
+    """It is not refused, since a rank that tells of a fault should not lose its stream by it."""
+    fault.hook, fault.kind = fault.hook[:FAULT_NAME_LIMIT], fault.kind[:FAULT_NAME_LIMIT]
+    fault.detail = fault.detail[:FAULT_DETAIL_LIMIT]
+    fault.count = min(fault.count, FAULT_COUNT_LIMIT)
 
 
 def _check_census(census: Census) -> None:

@@ -55,6 +55,11 @@ class RankService:
     def pids(self) -> set[int]:
         return {process.peer.pid for process in self._processes.values() if process.peer.pid}
 
+    def connected(self, uid: int | None) -> list[Process]:
+        """With a `uid`, only that user's."""
+        processes = (process for process in self._processes.values() if process.outbox is not None)
+        return [process for process in processes if uid in (None, peers.uid_of(process.peer))]
+
     def begin_cycle(self) -> None:
         self.urgent.clear()
         self._cycle_ended, self._next_cycle_ended = self._next_cycle_ended, asyncio.Event()
@@ -172,7 +177,10 @@ class RankService:
         if kind is not None:  # otherwise it is something that only a newer probe sends
             peer = process.peer if kind == "identity" else None
             self._events.append(RankEvent(process_id=process.id, peer=peer, message=message))
-        if kind == "sample":
+        if kind == "identity":
+            process.job_id = message.identity.job_id
+        elif kind == "sample":
+            process.hook_faults = message.sample.hook_faults
             reserved = [(card.reserved_bytes, card.reserved_turnover_bytes) for card in message.sample.allocators]
             process.reserving, process.reserved = reserved != process.reserved, reserved
             self._answered(process)

@@ -115,7 +115,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         stack.push_async_callback(cards.close)
         stack.callback(ranks.close)
         last_words = LastWords(stack.enter_context(listening(settings.socket_path, settings.keeper)), ranks.quotas)
-        handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(cards)
+        handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(cards, ranks)
         server = await stack.enter_async_context(
             channels.serving(
                 *handlers,

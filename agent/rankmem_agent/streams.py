@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import grpc
 from rankmem_agent.quotas import User
 from rankmem_agent.waiting import at_most
 from rankmem_proto.v1.observation_pb2 import Peer
-from rankmem_proto.v1.rank_pb2 import AgentMessage
+from rankmem_proto.v1.rank_pb2 import AgentMessage, HookFault
 
 RECONNECT_SECONDS = 5.0
 OUTBOX_LIMIT = 1024
@@ -22,6 +23,8 @@ Outbox = asyncio.Queue[AgentMessage]
 class Process:
     id: str
     peer: Peer
+    job_id: str = ""
+    hook_faults: Sequence[HookFault] = ()
     outbox: Outbox | None = None  # None between streams
     stream_changed: asyncio.Event = field(default_factory=asyncio.Event)
     messages: int = 0  # in this cycle

@@ -62,6 +62,7 @@ def _rank(process: Process, job: Job, fleet: Fleet) -> Document:
         "exit_status": track.exit_status,
         "last_exit_status": job.roster.last_exit_status(process),
         "probed": not track.unprobed,
+        "hook_faults": None if track.unprobed else [asdict(fault) for fault in process.hook_faults],
         "pp_stage": track.stage,
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
         "steps": track.steps,

@@ -74,7 +74,7 @@ def with_limits(**limits):
     def decorate(test):
         async def serve(host, log):
             served = Socket(host.socket, Limits(**limits))
-            handlers = served.service.handlers(), control_service(CardSource())
+            handlers = served.service.handlers(), control_service(CardSource(), served.service)
             async with contextlib.AsyncExitStack() as stack:
                 stack.callback(served.close)
                 server = await stack.enter_async_context(channels.serving(*handlers, message_limit_bytes=1 << 16))

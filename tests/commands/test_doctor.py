@@ -17,7 +17,7 @@ from support.certificates import Certificates
 from support.host import PROGRAMS, PYTHON, RANKMEM, Collector
 from support.programs import free_address, require, require_root
 
-CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "collector", "clock", "certificates"]
+CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "hooks", "collector", "clock", "certificates"]
 
 
 def doctor(host, *flags):

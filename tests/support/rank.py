@@ -26,8 +26,9 @@ import grpc
 
 from rankmem_proto import channels, rpc
 from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.v1 import control_pb2
 from rankmem_proto.v1.query_pb2 import JobsRequest
-from rankmem_proto.v1.rank_pb2 import Allocator, Goodbye, Identity, Oom, RankMessage, Sample
+from rankmem_proto.v1.rank_pb2 import Allocator, Goodbye, HookFault, Identity, Oom, RankMessage, Sample
 
 MIB = 1 << 20
 
@@ -55,6 +56,14 @@ class Rank:
     def oom(self, mib=1 << 16, card=0, escaped=False):
         self._do("oom", mib, card, escaped)
 
+    def fault(self, hook, kind="failing", count=1, detail=""):
+        """One more that its samples tell of."""
+        self._do("fault", {"hook": hook, "kind": kind, "count": count, "detail": detail})
+
+    def visible_faults(self):
+        """The ids of the jobs whose hook faults the agent shows to this process."""
+        return self._do("visible_faults")
+
     def visible_jobs(self, **request):
         """The ids of the jobs that the agent's relay shows to this process."""
         return self._do("visible_jobs", request)
@@ -80,7 +89,7 @@ class _Player:
         self._path = os.environ["RANKMEM_SOCKET"]
         self._channel = grpc.insecure_channel(channels.unix_target(self._path))
         self._outbox, self._acks = queue.SimpleQueue(), queue.SimpleQueue()
-        self._steps, self._cards, self._uid = 0, {}, None
+        self._steps, self._cards, self._faults, self._uid = 0, {}, [], None
 
     def join(self, verified, uid, identity):
         self._uid = uid
@@ -108,6 +117,16 @@ class _Player:
         oom = Oom(id=secrets.token_hex(8), at=time.time(), steps=self._steps, escaped=escaped, device=card, **sizes)
         self._deliver(oom=oom)
 
+    def fault(self, fields):
+        self._faults = [*self._faults, HookFault(**fields)]
+        self._deliver(sample=self._sample())
+
+    def visible_faults(self):
+        service = control_pb2.DESCRIPTOR.services_by_name["ControlService"]
+        with self._proof() as metadata:
+            status = rpc.caller(self._channel, service, "Inspect")(control_pb2.ControlRequest(), 60, metadata)
+        return sorted({each.job_id for each in status.probes.faults})
+
     def visible_jobs(self, request):
         with self._proof() as metadata:
             reply = rpc.caller(self._channel, rpc.QUERY_SERVICE, "ListJobs")(JobsRequest(**request), 60, metadata)
@@ -129,7 +148,7 @@ class _Player:
             yield metadata
 
     def _sample(self):
-        return Sample(steps=self._steps, allocators=self._cards.values())
+        return Sample(steps=self._steps, allocators=self._cards.values(), hook_faults=self._faults)
 
     def _deliver(self, **kind):
         self._outbox.put(RankMessage(ack_id=1, **kind))

@@ -1,5 +1,6 @@
 """What a user sees when a job ends: a row for each rank, the fullest one, the alerts and the OOM."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -9,11 +10,14 @@ from rich.table import Table
 
 from rankmem_cli.views.post_mortem import post_mortem
 from rankmem_cli.views.tables import LOG_WIDTH, show, size_or_none, text
-from rankmem_collector.analysis.wording import count, duration, size
+from rankmem_collector.analysis.hook_faults import HookFault
+from rankmem_collector.analysis.wording import count, duration, size, upper_first
 from rankmem_collector.history.records import Document
 
 ROW_LIMIT = 16
 ALERT_LIMIT = 12
+FAULT_LIMIT = 32
+DETAIL_LIMIT = 3
 _STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 _COLUMNS = {"peak": "peak_allocated_bytes", "cached": "cached_bytes", "non-torch": "non_torch_bytes"}
 
@@ -31,6 +35,7 @@ def summary(job: Document) -> Iterator[RenderableType]:
     if len(shown) < len(ranks):
         yield text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
     yield from map(text, _remarks(job))
+    yield from (text(line, "yellow") for line in _hook_faults(ranks))
     yield from _alerts(job)
     yield from post_mortem(job)
 
@@ -80,7 +85,9 @@ def _table(ranks: Sequence[Document]) -> Table:
 def _remarks(job: Document) -> Iterator[str]:
     ranks = job["ranks"]
     on_cards = sorted((rank for rank in ranks if _need(rank)), key=_fullness)
-    if not on_cards:
+    if not on_cards and any(fault["hook"] == "allocator" for rank in ranks for fault in rank.get("hook_faults") or ()):
+        yield "No GPU memory was seen, though the job may have used some."
+    elif not on_cards:
         yield "No rank allocated GPU memory, so only host memory is shown."
     elif not any(rank["probed"] for rank in on_cards):
         yield "The job had no probe: these are NVML's figures, which include its cache."
@@ -92,6 +99,19 @@ def _remarks(job: Document) -> Iterator[str]:
         yield "To see ranks on other nodes, give every node's `rankmem run` the same --collector."
     if job["caught_ooms"]:
         yield f"The job caught {count(job['caught_ooms'], 'OOM')} and went on."
+
+
+def _hook_faults(ranks: Sequence[Document]) -> Iterator[str]:
+    found: dict[tuple[str, str], list[tuple[int, Document]]] = defaultdict(list)
+    for rank in ranks:
+        for fault in rank.get("hook_faults") or ():
+            found[fault["hook"], fault["kind"]].append((rank["rank"], fault))
+    for (hook, kind), cases in sorted(found.items(), key=lambda item: -len(item[1]))[:FAULT_LIMIT]:
+        details = list(dict.fromkeys(fault["detail"] for _, fault in cases if fault["detail"]))
+        whole = HookFault(hook, kind, sum(fault["count"] for _, fault in cases), ", ".join(details[:DETAIL_LIMIT]))
+        yield f"{upper_first(whole.describe(len({rank for rank, _ in cases})))}."
+    if len(found) > FAULT_LIMIT:
+        yield f"--report has {count(len(found) - FAULT_LIMIT, 'more hook fault')}."
 
 
 def _fullest(ranks: Sequence[Document]) -> str:

@@ -7,6 +7,7 @@ HELP = {
     "job_ranks": "Live ranks.",
     "job_world_size": "Ranks that the job says it has.",
     "job_imbalance_ratio": "(fullest - emptiest) / fullest, among ranks that should be equal or between stages.",
+    "job_hook_fault_ranks": "Live ranks in which a hook of the probe is missing, stripped or failing.",
     "job_ooms_total": "OOMs, by what came of them. One whose outcome changed counts under each.",
     "job_last_oom_timestamp_seconds": "When the job last had a fatal OOM.",
     "rank_info": "A live rank, and where its figures come from.",

@@ -39,6 +39,8 @@ def add_job(out: Lines, job: Job, fleet: Fleet, worst_ranks: int | None) -> None
     out.add("job_lost", of_job, int(is_lost))
     out.add("job_ranks", of_job, None if is_lost else len(live))
     out.add("job_world_size", of_job, job.roster.world_size)
+    for (hook, kind), ranks in job.ranks_by_hook_fault().items():
+        out.add("job_hook_fault_ranks", of_job + labels(hook=hook, kind=kind), None if is_lost else ranks)
     within, between = imbalance.spreads(heard)
     out.add("job_imbalance_ratio", of_job + labels(scope="ranks"), max((each.ratio for each in within), default=None))
     out.add("job_imbalance_ratio", of_job + labels(scope="stages"), between.ratio if between else None)

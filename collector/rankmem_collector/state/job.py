@@ -1,6 +1,7 @@
 """One job: its processes, its OOMs and its alerts."""
 
 import math
+from collections import Counter
 
 from rankmem_collector.analysis import rules
 from rankmem_collector.analysis.alerts import AlertBook
@@ -43,6 +44,12 @@ class Job:
     def launcher(self) -> str:
         """The first rank's: mp.spawn's parent may come before it."""
         return next((process.identity.launcher for process in self.roster.latest()), "")
+
+    def ranks_by_hook_fault(self) -> Counter[tuple[str, str]]:
+        """How many live ranks have each fault, by its labels."""
+        self.roster.settle()
+        ranks = (each for each in self.roster.live.values() if each.hook_faults and each.number is not None)
+        return Counter(labels for rank in ranks for labels in {fault.labels for fault in rank.hook_faults})
 
     def take_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> None:
         self.roster.settle()

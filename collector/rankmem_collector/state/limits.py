@@ -30,6 +30,7 @@ class Budget:
         cards = [len(process.track.cards) for job in live for process in job.roster.live.values()]
         self._jobs = len(live)
         self._series = sum(map(_of_node, nodes)) + JOB_SERIES * len(live) + sum(map(_of_rank, cards))
+        self._series += sum(len(job.ranks_by_hook_fault()) for job in live)
 
     def admits_node(self, report: NodeReport) -> bool:
         return any(rank.ooms for rank in report.ranks) or self._takes(_of_node(report), f"node {report.node!r}")

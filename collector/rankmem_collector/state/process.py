@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 
 from rankmem_collector.analysis.census import Census
+from rankmem_collector.analysis.hook_faults import HookFault
 from rankmem_collector.analysis.ooms import Oom
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
 from rankmem_collector.state import cases, decode
@@ -20,6 +21,7 @@ class Process:
         self.number: int | None = None  # None: it is no rank, though it has the probe
         self.heard_at = 0.0
         self.census: Census | None = None  # from after its first steps
+        self.hook_faults: tuple[HookFault, ...] = ()
         self._oom: Oom | None = None  # the latest that came with a census
         self._devices: dict[str, int] = {}  # its own ordinal for each card
 
@@ -69,6 +71,10 @@ class Process:
             track.host = decode.host_sample(report, rank)
         if rank.HasField("census"):
             self.census = cases.census_of(rank.census)
+        if faults := rank.hook_faults:  # a restarted agent has none until the next sample
+            self.hook_faults = tuple(
+                HookFault(each.hook, each.kind, each.count, each.detail or None) for each in faults
+            )
         if rank.HasField("steps"):
             track.steps = rank.steps
         # A dead process holds no card, and its last figures are the ones to keep.
