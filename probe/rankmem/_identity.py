@@ -62,8 +62,13 @@ def family_job_id(process: Process) -> str:
 def cards_hidden(env: Mapping[str, str]) -> bool:
     visible = env.get("CUDA_VISIBLE_DEVICES")
     if visible is None:  # Slurm sets it for each job that it gives cards to
-        return "SLURM_JOB_ID" in env or env.get("NVIDIA_VISIBLE_DEVICES") in ("none", "void")
+        return "SLURM_JOB_ID" in env or env.get("NVIDIA_VISIBLE_DEVICES") == "none"  # CDI sets "void" with GPUs too
     return not re.match(r"\s*(\d|GPU-|MIG-)", visible)
+
+
+def visible_devices(env: Mapping[str, str]) -> str:
+    """The start of a UUID is enough to name a GPU, and eight whole ones would not fit in an Identity."""
+    return ",".join(name.strip()[:12] for name in env.get("CUDA_VISIBLE_DEVICES", "").split(","))
 
 
 def _in_environment(env: Mapping[str, str]) -> tuple[str, int | None, int | None]:

@@ -152,6 +152,7 @@ class Rank:
             account=env.get("RANKMEM_ACCOUNT") or env.get("SLURM_JOB_ACCOUNT", ""),
             namespace=env.get("RANKMEM_NAMESPACE") or env.get("POD_NAMESPACE", ""),
             cards_hidden=_identity.cards_hidden(env),
+            visible_devices=_identity.visible_devices(env),
         )
 
     def look(self) -> None:

@@ -60,6 +60,7 @@ def identity(
     account: str,
     namespace: str,
     cards_hidden: bool,
+    visible_devices: str = "",
 ) -> bytes:
     return _nested(
         1,
@@ -77,6 +78,7 @@ def identity(
             _nested(11, _text(1, axis), _uint(2, at), _uint(3, size))
             for axis, (at, size) in sorted(coordinates.items())
         ),
+        _text(12, visible_devices),
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem._identity import Process, cards_hidden, resolve
+from rankmem._identity import Process, cards_hidden, resolve, visible_devices
 
 ELASTIC = (
     "RANK={rank} LOCAL_RANK={rank} GROUP_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 GROUP_WORLD_SIZE=1 "
@@ -135,12 +135,18 @@ def test_whose_rank_is_believed(variables, group, expected):
         ({"CUDA_VISIBLE_DEVICES": "GPU-5d0c6a3e", "SLURM_JOB_ID": "1"}, False),
         ({"CUDA_VISIBLE_DEVICES": ""}, True),
         ({"CUDA_VISIBLE_DEVICES": "-1"}, True),
-        ({"NVIDIA_VISIBLE_DEVICES": "void"}, True),
+        ({"NVIDIA_VISIBLE_DEVICES": "none"}, True),
+        ({"NVIDIA_VISIBLE_DEVICES": "void"}, False),
         ({"SLURM_JOB_ID": "1"}, True),
     ],
 )
 def test_cards_hidden(env, hidden):
     assert cards_hidden(env) is hidden
+
+
+def test_visible_devices_keep_their_order_and_the_start_of_each_uuid():
+    env = {"CUDA_VISIBLE_DEVICES": "3, GPU-5d0c6a3e-1111-2222-3333-444444444444,0"}
+    assert visible_devices(env) == "3,GPU-5d0c6a3e,0"
 
 
 NAMES = sorted({pair.split("=")[0] for variables, *_ in SEEN for pair in variables.split()})

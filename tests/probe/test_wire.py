@@ -30,7 +30,8 @@ def level(reading):
     st.builds(Place, job_id=TEXT, launcher=TEXT, rank=st.none() | SMALL, world_size=st.none() | SMALL),
     st.dictionaries(st.sampled_from(["pp", "tp", "dp"]), st.tuples(SMALL, SMALL)),
     st.fixed_dictionaries(
-        {"run_id": TEXT, "program": TEXT, "account": TEXT, "namespace": TEXT, "cards_hidden": st.booleans()}
+        dict.fromkeys(("run_id", "program", "account", "namespace", "visible_devices"), TEXT)
+        | {"cards_hidden": st.booleans()}
     ),
 )
 def test_identity(place, axes, rest):

@@ -66,7 +66,7 @@ class Poll(_message.Message):
     def __init__(self) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("process_id", "job_id", "run_id", "rank", "world_size", "launcher", "program", "account", "namespace", "cards_hidden", "coordinates")
+    __slots__ = ("process_id", "job_id", "run_id", "rank", "world_size", "launcher", "program", "account", "namespace", "cards_hidden", "coordinates", "visible_devices")
     PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +78,7 @@ class Identity(_message.Message):
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     CARDS_HIDDEN_FIELD_NUMBER: _ClassVar[int]
     COORDINATES_FIELD_NUMBER: _ClassVar[int]
+    VISIBLE_DEVICES_FIELD_NUMBER: _ClassVar[int]
     process_id: str
     job_id: str
     run_id: str
@@ -89,7 +90,8 @@ class Identity(_message.Message):
     namespace: str
     cards_hidden: bool
     coordinates: _containers.RepeatedCompositeFieldContainer[Coordinate]
-    def __init__(self, process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., run_id: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., launcher: _Optional[str] = ..., program: _Optional[str] = ..., account: _Optional[str] = ..., namespace: _Optional[str] = ..., cards_hidden: bool = ..., coordinates: _Optional[_Iterable[_Union[Coordinate, _Mapping]]] = ...) -> None: ...
+    visible_devices: str
+    def __init__(self, process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., run_id: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., launcher: _Optional[str] = ..., program: _Optional[str] = ..., account: _Optional[str] = ..., namespace: _Optional[str] = ..., cards_hidden: bool = ..., coordinates: _Optional[_Iterable[_Union[Coordinate, _Mapping]]] = ..., visible_devices: _Optional[str] = ...) -> None: ...
 
 class Coordinate(_message.Message):
     __slots__ = ("axis", "index", "size")
