@@ -119,7 +119,7 @@ class RankReport(_message.Message):
     def __init__(self, identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., pid: _Optional[int] = ..., unprobed: bool = ..., steps: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[RankCard, _Mapping]]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., ooms: _Optional[_Iterable[_Union[OomEvent, _Mapping]]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., census: _Optional[_Union[_rank_pb2.Census, _Mapping]] = ..., written_bytes: _Optional[int] = ..., announced: bool = ..., graph_replays: _Optional[int] = ..., hook_faults: _Optional[_Iterable[_Union[_rank_pb2.HookFault, _Mapping]]] = ...) -> None: ...
 
 class RankCard(_message.Message):
-    __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray")
+    __slots__ = ("gpu_uuid", "gpu_index", "allocator", "process_bytes", "non_torch_bytes", "capacity_bytes", "stray_bytes", "other_bytes", "sibling_bytes", "stray", "unmapped_bytes")
     GPU_UUID_FIELD_NUMBER: _ClassVar[int]
     GPU_INDEX_FIELD_NUMBER: _ClassVar[int]
     ALLOCATOR_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,7 @@ class RankCard(_message.Message):
     OTHER_BYTES_FIELD_NUMBER: _ClassVar[int]
     SIBLING_BYTES_FIELD_NUMBER: _ClassVar[int]
     STRAY_FIELD_NUMBER: _ClassVar[int]
+    UNMAPPED_BYTES_FIELD_NUMBER: _ClassVar[int]
     gpu_uuid: str
     gpu_index: int
     allocator: _rank_pb2.Allocator
@@ -140,7 +141,8 @@ class RankCard(_message.Message):
     other_bytes: int
     sibling_bytes: int
     stray: bool
-    def __init__(self, gpu_uuid: _Optional[str] = ..., gpu_index: _Optional[int] = ..., allocator: _Optional[_Union[_rank_pb2.Allocator, _Mapping]] = ..., process_bytes: _Optional[int] = ..., non_torch_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., stray_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ..., sibling_bytes: _Optional[int] = ..., stray: bool = ...) -> None: ...
+    unmapped_bytes: int
+    def __init__(self, gpu_uuid: _Optional[str] = ..., gpu_index: _Optional[int] = ..., allocator: _Optional[_Union[_rank_pb2.Allocator, _Mapping]] = ..., process_bytes: _Optional[int] = ..., non_torch_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., stray_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ..., sibling_bytes: _Optional[int] = ..., stray: bool = ..., unmapped_bytes: _Optional[int] = ...) -> None: ...
 
 class OomEvent(_message.Message):
     __slots__ = ("oom", "outcome", "rank_card", "card", "kill")

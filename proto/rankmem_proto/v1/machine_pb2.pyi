@@ -47,7 +47,7 @@ class Cards(_message.Message):
     def __init__(self, state: _Optional[_Union[NvmlState, str]] = ..., error: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., lost_cards: _Optional[int] = ...) -> None: ...
 
 class Card(_message.Message):
-    __slots__ = ("uuid", "index", "name", "total_bytes", "used_bytes", "free_bytes", "driver_bytes", "holders", "changing", "parent_uuid", "holders_incomplete")
+    __slots__ = ("uuid", "index", "name", "total_bytes", "used_bytes", "free_bytes", "driver_bytes", "holders", "changing", "parent_uuid", "holders_incomplete", "numa_node", "unowned_bytes")
     UUID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,8 @@ class Card(_message.Message):
     CHANGING_FIELD_NUMBER: _ClassVar[int]
     PARENT_UUID_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODE_FIELD_NUMBER: _ClassVar[int]
+    UNOWNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     index: int
     name: str
@@ -70,10 +72,12 @@ class Card(_message.Message):
     changing: bool
     parent_uuid: str
     holders_incomplete: bool
-    def __init__(self, uuid: _Optional[str] = ..., index: _Optional[int] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., changing: bool = ..., parent_uuid: _Optional[str] = ..., holders_incomplete: bool = ...) -> None: ...
+    numa_node: bool
+    unowned_bytes: int
+    def __init__(self, uuid: _Optional[str] = ..., index: _Optional[int] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., driver_bytes: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., changing: bool = ..., parent_uuid: _Optional[str] = ..., holders_incomplete: bool = ..., numa_node: bool = ..., unowned_bytes: _Optional[int] = ...) -> None: ...
 
 class Holder(_message.Message):
-    __slots__ = ("pid", "used_bytes", "graphics_only", "role", "process_id", "job_id", "uid", "user", "command")
+    __slots__ = ("pid", "used_bytes", "graphics_only", "role", "process_id", "job_id", "uid", "user", "command", "foreign_pid", "reserved_bytes")
     PID_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     GRAPHICS_ONLY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +87,8 @@ class Holder(_message.Message):
     UID_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
+    FOREIGN_PID_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     pid: int
     used_bytes: int
     graphics_only: bool
@@ -92,7 +98,9 @@ class Holder(_message.Message):
     uid: int
     user: str
     command: str
-    def __init__(self, pid: _Optional[int] = ..., used_bytes: _Optional[int] = ..., graphics_only: bool = ..., role: _Optional[_Union[Role, str]] = ..., process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ...) -> None: ...
+    foreign_pid: bool
+    reserved_bytes: int
+    def __init__(self, pid: _Optional[int] = ..., used_bytes: _Optional[int] = ..., graphics_only: bool = ..., role: _Optional[_Union[Role, str]] = ..., process_id: _Optional[str] = ..., job_id: _Optional[str] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ..., foreign_pid: bool = ..., reserved_bytes: _Optional[int] = ...) -> None: ...
 
 class HostMemory(_message.Message):
     __slots__ = ("limit_bytes", "available_bytes")

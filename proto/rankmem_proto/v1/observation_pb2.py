@@ -16,7 +16,7 @@ from rankmem_proto.v1 import machine_pb2 as rankmem__proto_dot_v1_dot_machine__p
 from rankmem_proto.v1 import rank_pb2 as rankmem__proto_dot_v1_dot_rank__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"rankmem_proto/v1/observation.proto\x12\nrankmem.v1\x1a\x1erankmem_proto/v1/machine.proto\x1a\x1brankmem_proto/v1/rank.proto\"\xd6\x03\n\x0bObservation\x12\x19\n\x11monotonic_seconds\x18\x01 \x01(\x01\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12+\n\x0c\x62\x65\x66ore_cards\x18\x03 \x03(\x0b\x32\x15.rankmem.v1.RankEvent\x12 \n\x05\x63\x61rds\x18\x04 \x01(\x0b\x32\x11.rankmem.v1.Cards\x12*\n\x0b\x61\x66ter_cards\x18\x05 \x03(\x0b\x32\x15.rankmem.v1.RankEvent\x12$\n\x04host\x18\x06 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12*\n\tprocesses\x18\x07 \x03(\x0b\x32\x17.rankmem.v1.HostProcess\x12\x38\n\toom_kills\x18\x08 \x03(\x0b\x32%.rankmem.v1.Observation.OomKillsEntry\x12\x37\n\x08refusals\x18\t \x03(\x0b\x32%.rankmem.v1.Observation.RefusalsEntry\x1a/\n\rOomKillsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9f\x01\n\tRankEvent\x12\x12\n\nprocess_id\x18\x01 \x01(\t\x12\x1e\n\x04peer\x18\x02 \x01(\x0b\x32\x10.rankmem.v1.Peer\x12*\n\x07message\x18\x03 \x01(\x0b\x32\x17.rankmem.v1.RankMessageH\x00\x12*\n\tdeparture\x18\x04 \x01(\x0b\x32\x15.rankmem.v1.DepartureH\x00\x42\x06\n\x04kind\"H\n\x04Peer\x12\x10\n\x03pid\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03uid\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04user\x18\x03 \x01(\tB\x06\n\x04_pidB\x06\n\x04_uid\"5\n\tDeparture\x12\x18\n\x0b\x65xit_status\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_exit_status\"\xfc\x01\n\x0bHostProcess\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\nstarted_at\x18\x02 \x01(\x01\x12\x0b\n\x03uid\x18\x03 \x01(\r\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x01(\t\x12\x11\n\tancestors\x18\x06 \x03(\r\x12\x17\n\nhost_bytes\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12&\n\x06\x63group\x18\x08 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12&\n\x08identity\x18\t \x01(\x0b\x32\x14.rankmem.v1.Identity\x12\x15\n\rkill_counters\x18\n \x03(\tB\r\n\x0b_host_bytesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"rankmem_proto/v1/observation.proto\x12\nrankmem.v1\x1a\x1erankmem_proto/v1/machine.proto\x1a\x1brankmem_proto/v1/rank.proto\"\xf0\x03\n\x0bObservation\x12\x19\n\x11monotonic_seconds\x18\x01 \x01(\x01\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12+\n\x0c\x62\x65\x66ore_cards\x18\x03 \x03(\x0b\x32\x15.rankmem.v1.RankEvent\x12 \n\x05\x63\x61rds\x18\x04 \x01(\x0b\x32\x11.rankmem.v1.Cards\x12*\n\x0b\x61\x66ter_cards\x18\x05 \x03(\x0b\x32\x15.rankmem.v1.RankEvent\x12$\n\x04host\x18\x06 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12*\n\tprocesses\x18\x07 \x03(\x0b\x32\x17.rankmem.v1.HostProcess\x12\x38\n\toom_kills\x18\x08 \x03(\x0b\x32%.rankmem.v1.Observation.OomKillsEntry\x12\x37\n\x08refusals\x18\t \x03(\x0b\x32%.rankmem.v1.Observation.RefusalsEntry\x12\x18\n\x10in_pid_namespace\x18\n \x01(\x08\x1a/\n\rOomKillsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9f\x01\n\tRankEvent\x12\x12\n\nprocess_id\x18\x01 \x01(\t\x12\x1e\n\x04peer\x18\x02 \x01(\x0b\x32\x10.rankmem.v1.Peer\x12*\n\x07message\x18\x03 \x01(\x0b\x32\x17.rankmem.v1.RankMessageH\x00\x12*\n\tdeparture\x18\x04 \x01(\x0b\x32\x15.rankmem.v1.DepartureH\x00\x42\x06\n\x04kind\"H\n\x04Peer\x12\x10\n\x03pid\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03uid\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04user\x18\x03 \x01(\tB\x06\n\x04_pidB\x06\n\x04_uid\"5\n\tDeparture\x12\x18\n\x0b\x65xit_status\x18\x01 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_exit_status\"\x94\x02\n\x0bHostProcess\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\nstarted_at\x18\x02 \x01(\x01\x12\x0b\n\x03uid\x18\x03 \x01(\r\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x05 \x01(\t\x12\x11\n\tancestors\x18\x06 \x03(\r\x12\x17\n\nhost_bytes\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12&\n\x06\x63group\x18\x08 \x01(\x0b\x32\x16.rankmem.v1.HostMemory\x12&\n\x08identity\x18\t \x01(\x0b\x32\x14.rankmem.v1.Identity\x12\x15\n\rkill_counters\x18\n \x03(\t\x12\x16\n\x0ewithout_driver\x18\x0b \x01(\x08\x42\r\n\x0b_host_bytesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,17 +28,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_OBSERVATION_REFUSALSENTRY']._options = None
   _globals['_OBSERVATION_REFUSALSENTRY']._serialized_options = b'8\001'
   _globals['_OBSERVATION']._serialized_start=112
-  _globals['_OBSERVATION']._serialized_end=582
-  _globals['_OBSERVATION_OOMKILLSENTRY']._serialized_start=486
-  _globals['_OBSERVATION_OOMKILLSENTRY']._serialized_end=533
-  _globals['_OBSERVATION_REFUSALSENTRY']._serialized_start=535
-  _globals['_OBSERVATION_REFUSALSENTRY']._serialized_end=582
-  _globals['_RANKEVENT']._serialized_start=585
-  _globals['_RANKEVENT']._serialized_end=744
-  _globals['_PEER']._serialized_start=746
-  _globals['_PEER']._serialized_end=818
-  _globals['_DEPARTURE']._serialized_start=820
-  _globals['_DEPARTURE']._serialized_end=873
-  _globals['_HOSTPROCESS']._serialized_start=876
-  _globals['_HOSTPROCESS']._serialized_end=1128
+  _globals['_OBSERVATION']._serialized_end=608
+  _globals['_OBSERVATION_OOMKILLSENTRY']._serialized_start=512
+  _globals['_OBSERVATION_OOMKILLSENTRY']._serialized_end=559
+  _globals['_OBSERVATION_REFUSALSENTRY']._serialized_start=561
+  _globals['_OBSERVATION_REFUSALSENTRY']._serialized_end=608
+  _globals['_RANKEVENT']._serialized_start=611
+  _globals['_RANKEVENT']._serialized_end=770
+  _globals['_PEER']._serialized_start=772
+  _globals['_PEER']._serialized_end=844
+  _globals['_DEPARTURE']._serialized_start=846
+  _globals['_DEPARTURE']._serialized_end=899
+  _globals['_HOSTPROCESS']._serialized_start=902
+  _globals['_HOSTPROCESS']._serialized_end=1178
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Observation(_message.Message):
-    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes", "oom_kills", "refusals")
+    __slots__ = ("monotonic_seconds", "at", "before_cards", "cards", "after_cards", "host", "processes", "oom_kills", "refusals", "in_pid_namespace")
     class OomKillsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class Observation(_message.Message):
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
     OOM_KILLS_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    IN_PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     monotonic_seconds: float
     at: float
     before_cards: _containers.RepeatedCompositeFieldContainer[RankEvent]
@@ -41,7 +42,8 @@ class Observation(_message.Message):
     processes: _containers.RepeatedCompositeFieldContainer[HostProcess]
     oom_kills: _containers.ScalarMap[str, int]
     refusals: _containers.ScalarMap[str, int]
-    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ..., oom_kills: _Optional[_Mapping[str, int]] = ..., refusals: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    in_pid_namespace: bool
+    def __init__(self, monotonic_seconds: _Optional[float] = ..., at: _Optional[float] = ..., before_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., cards: _Optional[_Union[_machine_pb2.Cards, _Mapping]] = ..., after_cards: _Optional[_Iterable[_Union[RankEvent, _Mapping]]] = ..., host: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[HostProcess, _Mapping]]] = ..., oom_kills: _Optional[_Mapping[str, int]] = ..., refusals: _Optional[_Mapping[str, int]] = ..., in_pid_namespace: bool = ...) -> None: ...
 
 class RankEvent(_message.Message):
     __slots__ = ("process_id", "peer", "message", "departure")
@@ -72,7 +74,7 @@ class Departure(_message.Message):
     def __init__(self, exit_status: _Optional[int] = ...) -> None: ...
 
 class HostProcess(_message.Message):
-    __slots__ = ("pid", "started_at", "uid", "user", "command", "ancestors", "host_bytes", "cgroup", "identity", "kill_counters")
+    __slots__ = ("pid", "started_at", "uid", "user", "command", "ancestors", "host_bytes", "cgroup", "identity", "kill_counters", "without_driver")
     PID_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +85,7 @@ class HostProcess(_message.Message):
     CGROUP_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     KILL_COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_DRIVER_FIELD_NUMBER: _ClassVar[int]
     pid: int
     started_at: float
     uid: int
@@ -93,4 +96,5 @@ class HostProcess(_message.Message):
     cgroup: _machine_pb2.HostMemory
     identity: _rank_pb2.Identity
     kill_counters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pid: _Optional[int] = ..., started_at: _Optional[float] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ..., ancestors: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., kill_counters: _Optional[_Iterable[str]] = ...) -> None: ...
+    without_driver: bool
+    def __init__(self, pid: _Optional[int] = ..., started_at: _Optional[float] = ..., uid: _Optional[int] = ..., user: _Optional[str] = ..., command: _Optional[str] = ..., ancestors: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ..., cgroup: _Optional[_Union[_machine_pb2.HostMemory, _Mapping]] = ..., identity: _Optional[_Union[_rank_pb2.Identity, _Mapping]] = ..., kill_counters: _Optional[_Iterable[str]] = ..., without_driver: bool = ...) -> None: ...
