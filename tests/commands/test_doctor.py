@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import time
+from importlib import metadata
 
 import pytest
 
-from rankmem_cli.doctor import certificates, driver, examination, probe
+from rankmem_cli.doctor import certificates, driver, examination, probe, pytorch
 from rankmem_proto.credentials import Tls
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1 import machine_pb2
@@ -17,7 +18,7 @@ from support.certificates import Certificates
 from support.host import PROGRAMS, PYTHON, RANKMEM, Collector
 from support.programs import free_address, require, require_root
 
-CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "hooks", "collector", "clock", "certificates"]
+CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "torch", "hooks", "collector", "clock", "certificates"]
 
 
 def doctor(host, *flags):
@@ -43,6 +44,7 @@ def test_a_sound_node_passes_and_then_each_link_that_breaks_is_named(host):
     del found["pid-namespace"]  # a warning where the tests themselves run in a container
     assert {line.partition(":")[0] for text in found.values() for line in text.splitlines()} == {"ok"}
     assert "the agent reads 8 cards" in found["nvml"]
+    assert f"torch {metadata.version('torch')}" in found["torch"]
     assert [len(found[check].splitlines()) for check in ("collector", "clock", "certificates")] == [2, 2, 3]
 
     host.finish(RANKMEM, "pause")
@@ -127,6 +129,40 @@ def test_the_probe_in_a_given_python(tmp_path, wrapper, status, words):
         python.write_text(f"#!/bin/sh\n{wrapper}\n")
         python.chmod(0o755)
     finding = probe.check(str(python), None)
+    assert finding.status == status and words in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("torch", "faults", "status", "words"),
+    [
+        ("__version__ = '2.10.0a0+git1'", [], "ok", "torch 2.10.0a0+git1 takes every hook"),
+        ("__version__ = '1.13.1+cu117'", [], "failed", "torch 1.13.1+cu117 is too old"),
+        (
+            "__version__ = '2.0.1'",
+            [("oom", "missing", 1, "no observer")],
+            "warning",
+            "oom hook is missing (no observer)",
+        ),
+        ("raise OSError('libcudnn.so.9: no such file')", [], "failed", "cannot import it: OSError: libcudnn"),
+        ("import sympy", [], "failed", "No module named 'sympy'"),
+        ("import os; os._exit(1)", [], "warning", "could not be checked"),
+        (None, [], "skipped", "has no torch"),
+    ],
+    ids=["new", "old", "a hook missing", "broken", "incomplete", "crashes", "absent"],
+)
+def test_the_torch_in_a_given_python(tmp_path, torch, faults, status, words):
+    files = {
+        "python": f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {PYTHON} -S "$1" "import rankmem; $2"\n',
+        "rankmem/__init__.py": "_attached = True",
+        "rankmem/_hooks.py": "OLDEST_TORCH = (2, 0)",
+        "rankmem/_faults.py": f"def listed(): return {faults!r}",
+        **({"torch.py": torch} if torch else {}),
+    }
+    (tmp_path / "rankmem").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "python").chmod(0o755)
+    [finding] = pytorch.check(str(tmp_path / "python"))
     assert finding.status == status and words in finding.detail
 
 

@@ -1,30 +1,23 @@
 """Does the probe attach in the jobs' Python, and can it reach the agent from there?"""
 
-import json
 import os
-import subprocess
-import tempfile
 from typing import Any
 
+from rankmem_cli.doctor.asking import ask
 from rankmem_cli.doctor.finding import Finding
 from rankmem_cli.probe_path import probe_folder, python_path_with_probe
 from rankmem_proto.address import SetupError
 
 START_SECONDS = 20.0
-_MARK = "rankmem-doctor "
-# In the plainest syntax, since the Python may be too old for the probe.
-_QUESTION = f"""
-import sys
-if not sys.path[0]:
-    del sys.path[0]
-import json, socket
+_QUESTION = """
+import socket
 connection = socket.socket(socket.AF_UNIX)
 connection.settimeout(5)
-print("\\n{_MARK}" + json.dumps(dict(
+answer = dict(
     version=list(sys.version_info[:3]),
     attached=getattr(sys.modules.get("rankmem"), "_attached", False),
     connects=not sys.argv[1] or connection.connect_ex(sys.argv[1]) == 0,
-)))
+)
 """
 
 
@@ -54,24 +47,4 @@ def check(python: str, socket_path: str | None) -> Finding:
 
 
 def _ask(python: str, socket_path: str | None, env: dict[str, str]) -> Any:
-    command = [python, "-c", _QUESTION, os.path.abspath(socket_path) if socket_path else ""]
-    with tempfile.TemporaryFile("w+", errors="replace") as output:  # a wrapper's children would hold a pipe open
-        try:
-            subprocess.run(
-                command,
-                env=os.environ | env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                timeout=START_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise SetupError(f"{python} did not start in {START_SECONDS:.0f} s") from None
-        except OSError as error:
-            raise SetupError(f"cannot run {python}: {error.strerror}") from None
-        output.seek(0)
-        lines = output.read(1 << 20).splitlines()
-    for line in lines:
-        if line.startswith(_MARK + "{"):
-            return json.loads(line.removeprefix(_MARK))
-    raise SetupError(f"{python} did not answer as a Python does: {lines[-1][:200] if lines else 'it printed nothing'}")
+    return ask(python, _QUESTION, env, START_SECONDS, os.path.abspath(socket_path) if socket_path else "")
