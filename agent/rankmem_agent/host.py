@@ -1,6 +1,5 @@
 """Host memory and processes. What moves is read each cycle; a survey, now and then, finds out what there is to read."""
 
-import contextlib
 import hashlib
 import os
 import time
@@ -11,7 +10,9 @@ import psutil
 
 from rankmem_agent import peers, procfs, unprobed
 from rankmem_agent.cgroups import Cgroups, Limit, kills_in
+from rankmem_agent.control import in_host_pid_namespace
 from rankmem_agent.model.kills import NODE_COUNTER
+from rankmem_agent.workers import Workers
 from rankmem_proto.v1.observation_pb2 import HostProcess, Observation
 
 SURVEY_SECONDS = 5.0
@@ -34,7 +35,8 @@ class HostSource:
         self._node = node
         self._cgroups = cgroups
         self._known: dict[int, _Known] = {}
-        self._tree = procfs.ProcessTree()
+        self._workers = Workers()
+        self._in_pid_namespace = not in_host_pid_namespace()
         self._survey_due = self._children_due = 0.0
         self._limits: set[Limit] = set()
         self._counters: dict[str, tuple[str, float]] = {}  # by file: its name, and until when it is read
@@ -63,7 +65,7 @@ class HostSource:
 
     def read(self) -> Observation:
         """The host's part of an observation, for the processes of the last survey."""
-        observation = Observation(host=procfs.node_memory())
+        observation = Observation(host=procfs.node_memory(), in_pid_namespace=self._in_pid_namespace)
         memories = {limit: memory for limit in self._limits if (memory := limit.read()) is not None}
         for pid, known in self._known.items():
             if (own_bytes := procfs.resident_bytes(pid)) is None:
@@ -105,6 +107,7 @@ class HostSource:
                 ancestors=[parent.pid for parent in process.parents()],
                 identity=unprobed.guess_identity(process, cgroup or "", self._node),
                 kill_counters=map(self._name, kill_counters),
+                without_driver=self._in_pid_namespace and procfs.lacks_driver(pid),
             )
         except psutil.Error:
             return None
@@ -113,25 +116,9 @@ class HostSource:
     def _measure_children(self) -> float:
         """Returns the seconds of CPU that it took."""
         started = time.thread_time()
-        children = self._tree.children()
-        for pid, known in self._known.items():
-            family = [pid]
-            for member in family:  # Lightning's first rank is the parent of the others
-                family.extend(child for child in children.pop(member, []) if child not in self._known)
-            known.children_bytes = sum(map(_own_bytes, family[1:]))
+        for pid, size_bytes in self._workers.measure(self._known.keys()).items():
+            self._known[pid].children_bytes = size_bytes
         return time.thread_time() - started
-
-
-def _own_bytes(pid: int) -> int:
-    """A forked worker shares most of its pages with the rank, and they are counted there."""
-    with contextlib.suppress(psutil.Error):
-        child = psutil.Process(pid)
-        try:
-            return child.memory_full_info().uss
-        except psutil.AccessDenied:  # another user's: this counts the pages that it shares with the rank again
-            memory = child.memory_info()
-            return memory.rss - memory.shared
-    return 0
 
 
 def _command(process: psutil.Process) -> str:

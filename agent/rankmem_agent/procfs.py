@@ -6,9 +6,10 @@ from collections import defaultdict
 
 from rankmem_proto.v1.machine_pb2 import HostMemory
 
-STATE, PARENT, THREADS, _STARTED, WAIT_STATUS = 0, 1, 17, 19, 49  # in what `stat` returns
+STATE, PARENT, FLAGS, THREADS, _STARTED, WAIT_STATUS = 0, 1, 6, 17, 19, 49  # in what `stat` returns
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _MEMORY = re.compile(rb"MemTotal: +(\d+) kB.*?MemAvailable: +(\d+) kB", re.DOTALL)
+_DRIVER = re.compile(rb"/libcuda\.so|/libnvidia-|/dev/nvidia")
 
 
 def read(path: str) -> bytes:
@@ -42,6 +43,14 @@ def resident_bytes(pid: int) -> int | None:
         return int(read(f"/proc/{pid}/statm").split()[1]) * _PAGE_BYTES
     except OSError:
         return None
+
+
+def lacks_driver(pid: int) -> bool:
+    """Whether the process is seen to have mapped neither a library of NVIDIA's driver nor one of its devices."""
+    try:
+        return not _DRIVER.search(read(f"/proc/{pid}/maps"))
+    except OSError:
+        return False
 
 
 def node_memory() -> HostMemory | None:
