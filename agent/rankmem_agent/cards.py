@@ -1,4 +1,4 @@
-"""Reads the cards through a child process that can be abandoned (see nvml.py)."""
+"""Reads the cards through a child process that can be abandoned (see nvml_reader.py)."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,8 @@ class CardSource:
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[Cards] | None = None
-        self._asked_at = self._restart_at = self._took_seconds = 0.0
+        self._asked_at = self._restart_at = 0.0
+        self._took_seconds = LONGEST_READ_WAIT_SECONDS  # the first answer is waited for: a short job gets no other
         self._waiting_since: float | None = None
         self._latest = _STARTING
         self._paused = False
@@ -128,7 +129,7 @@ async def _start_child() -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
         sys.executable,
         "-m",
-        "rankmem_agent.nvml",
+        "rankmem_agent.nvml_reader",
         cwd="/",  # -m would import from the working folder first
         # It imports from where we do, in our order. Our own PYTHONPATH may be a job's, and would come first.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},

@@ -1,13 +1,7 @@
-"""The one gateway to NVML. It runs as a child process, because a sick driver can block a call for ever.
-
-For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing be
-carried over from the last. It exits when NVML cannot start or the driver has changed under it, since only a new process
-loads the new library.
-"""
+"""The one gateway to NVML. Only the child process in nvml_reader.py loads it."""
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -85,8 +79,12 @@ class Nvml:
 
 
 def _constants(handle: Any, index: int, parent_uuid: str = "") -> Card:
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Card(uuid=uuid, index=index, name=name, parent_uuid=parent_uuid)
+    card = Card(uuid=pynvml.nvmlDeviceGetUUID(handle), index=index, parent_uuid=parent_uuid)
+    with contextlib.suppress(UnicodeDecodeError):  # driver 555 under WSL gives garbage
+        card.name = pynvml.nvmlDeviceGetName(handle)
+    with contextlib.suppress(pynvml.NVMLError, AttributeError):  # only a GPU that is a NUMA node has an answer
+        card.numa_node = pynvml.nvmlDeviceGetNumaNodeId(handle) >= 0
+    return card
 
 
 def _instances(handle: Any) -> list[Any]:
@@ -133,7 +131,7 @@ def _add_holders(handle: Any, card: Card) -> None:
         processes = _listed(handle, kind)
         card.holders_incomplete |= processes is None and kind == "Compute"  # many drivers lack the other two
         for process in processes or ():
-            used_bytes = process.usedGpuMemory or None  # None under WSL; 0 from some drivers inside containers
+            used_bytes = process.usedGpuMemory  # None under WSL
             if not 0 < process.pid <= _PID_LIMIT or (used_bytes or 0) > (card.total_bytes or 1 << 50):
                 card.holders_incomplete = True
                 break  # early R535 drivers garble every entry but the first, and garbage can look plausible
@@ -151,24 +149,3 @@ def _listed(handle: Any, kind: str) -> list[Any] | None:
             if call is not None:
                 return call(handle)
     return None
-
-
-def main() -> None:
-    nvml = None
-    while request := sys.stdin.buffer.read(1):
-        try:
-            nvml = nvml or Nvml()
-            cards = nvml.read(afresh=request == b"!")
-        except pynvml.NVMLError as error:
-            absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-            cards = Cards(state=machine_pb2.NVML_STATE_ABSENT if absent else machine_pb2.NVML_STATE_FAILED)
-            cards.error = str(error)
-        data = cards.SerializeToString()
-        sys.stdout.buffer.write(len(data).to_bytes(4, "big") + data)
-        sys.stdout.buffer.flush()
-        if cards.state != machine_pb2.NVML_STATE_OK:
-            return
-
-
-if __name__ == "__main__":
-    main()

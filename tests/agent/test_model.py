@@ -8,9 +8,7 @@ from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
 from rankmem_proto.v1.observation_pb2 import HostProcess, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import Allocator, Identity, RankMessage, Sample
-
-MIB, GIB = 1 << 20, 1 << 30
-TOTAL, DRIVER, CONTEXT = 80 * GIB, 600 * MIB, 400 * MIB
+from support.observed import CONTEXT, DRIVER, GIB, MIB, TOTAL
 
 
 def joined(pid, job_id="job", uid=1000):
@@ -33,6 +31,7 @@ def observed(seconds, before, held, after):
             index=index,
             total_bytes=TOTAL,
             driver_bytes=DRIVER,
+            used_bytes=sum(holders.values()),
             free_bytes=TOTAL - DRIVER - sum(holders.values()),
             holders=[Holder(pid=pid, used_bytes=used) for pid, used in holders.items()],
         )
@@ -114,8 +113,8 @@ def test_a_neighbour_shows_even_while_the_cache_never_stands_still():
     assert (card.capacity_bytes, card.other_bytes) == (TOTAL - DRIVER - CONTEXT - 20 * GIB, 20 * GIB)
 
 
-def test_figures_that_were_never_matched_with_nvml_are_unknown():
-    moving = observed(0, [joined(7), sampled(7, 30 * GIB)], [{7: CONTEXT + 2 * GIB}], [sampled(7, 9 * GIB)])
+def test_until_it_is_matched_with_nvml_non_torch_is_unknown_and_capacity_is_all_that_others_leave():
+    moving = observed(0, [joined(7), sampled(7, 30 * GIB)], [{7: 2 * GIB, 9: GIB}], [sampled(7, 9 * GIB)])
     [card] = NodeModel("node").report(moving).ranks[0].cards
-    assert not card.HasField("capacity_bytes")
+    assert card.capacity_bytes == TOTAL - DRIVER - GIB
     assert not card.HasField("non_torch_bytes")

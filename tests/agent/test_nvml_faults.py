@@ -154,6 +154,8 @@ def test_one_card_that_is_lost_or_forbidden_leaves_the_others_and_comes_back(nod
         ("wsl", ("process", "non_torch", "other"), {"driver": 0, "free": 4}),
         ("unified", ("headroom",), {"total": 0, "used": 0, "free": 0}),
         ("no-lists", ("process", "non_torch", "other"), {"driver": 4, "free": 4}),
+        ("zeros", ("process", "non_torch", "other"), {"driver": 4, "free": 4}),
+        ("bad-name", (), {"driver": 4, "free": 4}),
         ("r535", ("other",), {"driver": 4, "free": 4}),
     ],
 )
@@ -164,6 +166,26 @@ def test_what_a_driver_cannot_tell_is_absent(node, condition, absent, card_figur
     assert {figure: len(node.mib(figure)) for figure in card_figures} == card_figures
     incomplete = [card.holders_incomplete for card in node.status("OK").cards]
     assert incomplete == {"no-lists": [True] * 4, "r535": [False, True, False, False]}.get(condition, [False] * 4)
+
+
+def test_a_process_listed_with_no_bytes_erases_nothing(node):
+    peer = holder(node.host, 2, 100)
+    node.processes.append(peer)
+    node.under(f"peer={peer.pid}")
+    node.start_job()
+    node.shows(ALL_KNOWN)
+    assert sorted(each.value for each in node.collector.series("rankmem_gpu_processes")) == [1, 1, 1, 3]
+
+
+def test_page_cache_on_a_gpu_that_is_a_numa_node_is_no_process_and_takes_no_headroom(node):
+    cache = holder(node.host, 1, 37000)
+    node.processes.append(cache)
+    node.under("numa", f"unlisted={cache.pid}")
+    node.retry_now()
+    node.start_job()
+    node.shows(ALL_KNOWN)
+    node.under()
+    node.retry_now()
 
 
 @pytest.mark.parametrize("torch_gives", ["instance-uuid", "parent-uuid"])

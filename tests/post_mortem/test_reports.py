@@ -173,6 +173,19 @@ def test_like_sized_processes_are_told_apart_by_what_they_are(job_id, role, caus
     assert advice in oom["advice"][0]
 
 
+def test_memory_that_no_process_holds_is_blamed_on_none():
+    event = failure(38, requested_gib=3)
+    event.card.unowned_bytes = 40 * GIB
+    event.oom.free_bytes -= 40 * GIB
+    [oom] = reported(event)["ooms"]
+    assert (oom["cause"], oom["account"]["other_bytes"], oom["account"]["unattributed_bytes"]) == (
+        "unknown",
+        0,
+        40 * GIB,
+    )
+    assert "no process held it" in oom["summary"] and "drop_caches" in oom["advice"][0]
+
+
 @pytest.mark.parametrize(
     ("steps", "phase", "cause"), [(50, "forward", "leak"), (3, "forward", "capacity"), (50, "generation", "capacity")]
 )

@@ -1,13 +1,17 @@
 """Turns each observation of a node into a report."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from rankmem_agent.model.allocator import reserved_between
+from rankmem_agent.model.foreign_pids import ForeignPids
 from rankmem_agent.model.kills import KillLedger
 from rankmem_agent.model.placement import CardIndex, Placement, place, scene_of
 from rankmem_agent.model.rank import RankState
+from rankmem_agent.model.unlisted import UnlistedMemory
 from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankCard
-from rankmem_proto.v1.machine_pb2 import Card, Cards
+from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
 from rankmem_proto.v1.observation_pb2 import HostProcess, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import Identity
 
@@ -23,6 +27,8 @@ class NodeModel:
         self._processes: dict[int, HostProcess] = {}
         self._strangers_since: dict[str, float] = {}
         self._kills = KillLedger()
+        self._foreign_pids = ForeignPids()
+        self._unlisted = UnlistedMemory()
 
     def report(self, observation: Observation) -> NodeReport:
         now, has_cards = observation.monotonic_seconds, observation.HasField("cards")
@@ -37,9 +43,11 @@ class NodeModel:
         # Replaced, and never written over: a message frees nothing that it has held until it goes itself.
         self._cards = report.cards
         self._processes = {process.pid: process for process in observation.processes}
-        cards = CardIndex(self._cards.cards)
 
         self._apply(observation.before_cards, now)
+        if has_cards:
+            self._complete_cards(observation)
+        cards = CardIndex(self._cards.cards)
         placements = {key: place(rank, cards, now) for key, rank in self._ranks.items()}
         if has_cards:
             for key, rank in self._ranks.items():
@@ -47,6 +55,10 @@ class NodeModel:
                     if placement.allocator and placement.card and (placement.holder or rank.exit is None):
                         placement.allocator.saw_card(placement.card, placement.holder)
         self._apply(observation.after_cards, now)
+        for event in observation.before_cards:
+            if event.message.HasField("goodbye") and event.process_id in self._ranks:
+                for allocator in self._ranks[event.process_id].allocators.values():
+                    allocator.said_goodbye()
         self._track_unprobed(cards, now)
         self._look_into_deaths(observation)
 
@@ -67,6 +79,28 @@ class NodeModel:
                 rank = self._ranks[event.process_id] = RankState(Identity(), event.peer)
             if rank is not None:
                 rank.apply(event, now)
+
+    def _complete_cards(self, observation: Observation) -> None:
+        """Puts a new reading in the agent's own PIDs, and adds what NVML's lists leave out."""
+        if self._cards.state != machine_pb2.NVML_STATE_OK:
+            self._foreign_pids = ForeignPids()  # the next driver may number them otherwise
+            return
+        probed = [rank for rank in self._ranks.values() if rank.pid and not rank.unprobed]
+        if observation.in_pid_namespace:
+            moving = _moving(self._ranks, observation.after_cards)
+            self._foreign_pids.translate(self._cards.cards, probed, self._processes, moving)
+        cards = CardIndex(self._cards.cards)
+        reserved: dict[str, dict[int, int]] = defaultdict(dict)
+        for rank in probed:
+            for each in place(rank, cards, observation.monotonic_seconds) if rank.exit is None else ():
+                if each.allocator is not None:
+                    reserved[each.gpu_uuid][rank.pid] = each.allocator.latest.reserved_bytes
+        has_ranks = bool(probed or observation.after_cards)
+        hides = observation.in_pid_namespace and not self._foreign_pids.are_foreign
+        for card in self._cards.cards:
+            self._unlisted.account(
+                card, reserved[card.uuid], has_ranks=has_ranks, hides=hides, proven=self._foreign_pids.are_local
+            )
 
     def _track_unprobed(self, cards: CardIndex, now: float) -> None:
         """Processes that compute on a card and belong to no probed job become ranks known from NVML alone."""
@@ -121,6 +155,8 @@ class NodeModel:
 
     def _name_holders(self, cards: CardIndex, placements: dict[str, list[Placement]]) -> None:
         by_pid = _by_pid(self._ranks.values())
+        for holder in cards.foreign:
+            holder.role = machine_pb2.ROLE_OTHER
         for pid, held in cards.held_by.items():
             rank, process = self._relative(pid, by_pid), self._processes.get(pid)
             for holder in held.values():
@@ -166,35 +202,53 @@ class NodeModel:
                 self._fill_card(report.cards.add(), rank, placement)
         rank.unreported_steps = None
         for allocator in rank.allocators.values():
-            allocator.unreported = None
+            allocator.reported()
 
     def _fill_card(self, rank_card: RankCard, rank: RankState, placement: Placement) -> None:
         allocator, card, own = placement.allocator, placement.card, placement.holder
         rank_card.gpu_uuid, rank_card.stray = placement.gpu_uuid, placement.stray
         if allocator is not None:
-            rank_card.allocator.CopyFrom(allocator.unreported or allocator.latest)
+            rank_card.allocator.CopyFrom(allocator.figures())
+            rank_card.unmapped_bytes = allocator.latest.reserved_bytes - rank_card.allocator.reserved_bytes
         if card is None:  # without NVML the last figures from it would only grow stale
             return
         rank_card.gpu_index = card.index
+        if allocator is not None:
+            allocator.assume_capacity(card, own)
         if own is not None and own.HasField("used_bytes"):
             rank_card.process_bytes = own.used_bytes
         if allocator is not None and allocator.non_torch_bytes is not None:
             rank_card.non_torch_bytes = allocator.non_torch_bytes
         if allocator is not None and allocator.capacity_bytes is not None:
             rank_card.capacity_bytes = allocator.capacity_bytes
+        shares: Counter[str] = Counter(stray_bytes=0, other_bytes=0, sibling_bytes=0)
+        for holder in card.holders:
+            if holder is not own:
+                shares[self._share_of(holder, rank)] += holder.used_bytes or holder.reserved_bytes
         # A rank that is not among the holders is in another PID namespace, and one of the "others" may be itself.
-        if own is not None and _is_accounted_for(card):
-            rank_card.stray_bytes = rank_card.other_bytes = rank_card.sibling_bytes = 0
-            for holder in card.holders:
-                if holder.pid == rank.pid:
-                    continue
-                owner = self._ranks.get(holder.process_id)
-                if owner is None or owner.job != rank.job:
-                    rank_card.other_bytes += holder.used_bytes
-                elif holder.role == machine_pb2.ROLE_STRAY:
-                    rank_card.stray_bytes += holder.used_bytes
-                else:
-                    rank_card.sibling_bytes += holder.used_bytes
+        if own is not None:
+            for name, size_bytes in shares.items():
+                # From part of a list, a sum is only the least that is held. That can raise an alert, but 0 is no news.
+                if size_bytes or _is_accounted_for(card):
+                    setattr(rank_card, name, size_bytes)
+
+    def _share_of(self, holder: Holder, rank: RankState) -> str:
+        owner = self._ranks.get(holder.process_id)
+        if owner is None or owner.job != rank.job:
+            return "other_bytes"
+        return "stray_bytes" if holder.role == machine_pb2.ROLE_STRAY else "sibling_bytes"
+
+
+def _moving(ranks: dict[str, RankState], after_cards: Iterable[RankEvent]) -> set[RankState]:
+    """The ranks whose reserved memory moved while NVML was read."""
+    return {
+        rank
+        for event in after_cards
+        if (rank := ranks.get(event.process_id))
+        for later in event.message.sample.allocators
+        if later.device not in rank.allocators
+        or reserved_between(rank.allocators[later.device].latest, later) != (later.reserved_bytes,) * 2
+    }
 
 
 def _by_pid(ranks: Iterable[RankState]) -> dict[int, RankState]:

@@ -145,7 +145,12 @@ def _host_oom(figures: OomFigures, setup: Setup) -> Iterator[str]:
 
 
 def _unknown(figures: OomFigures, setup: Setup) -> Iterator[str]:
-    if figures.free_bytes is not None and figures.allocated_bytes is not None:
+    if figures.is_short_of_unowned:
+        yield (
+            f"Get back the {size(figures.unowned_bytes or 0)} that no process holds. On GH200 and GB200 it is page "
+            "cache: `echo 1 > /proc/sys/vm/drop_caches` as root. Elsewhere, have the GPU reset."
+        )
+    elif figures.free_bytes is not None and figures.allocated_bytes is not None:
         yield "Look for a limit that is not shown: set_per_process_memory_fraction, MPS, a shared or virtual GPU."
         yield "On Windows or WSL, check the host's RAM and page file, which must back GPU memory."
     else:

@@ -100,6 +100,8 @@ def _taken_outside(figures: OomFigures, total: int) -> tuple[str, str] | None:
         return "stray_context", "Small CUDA contexts of other processes took the room that the request needed."
     if neighbours >= max(needed, NEIGHBOUR_SHARE * total) or (large and neighbours > unseen):
         return "other_process", "Other processes held much of the card."
+    if large and figures.unowned_bytes and 2 * figures.unowned_bytes >= unseen:
+        return "unknown", "Much of the GPU's memory was in use, but no process held it."
     if large:
         outside = "this process" if figures.process_bytes is not None else "this process's PyTorch allocator"
         return "other_process", f"Much of the card was held outside {outside}."
@@ -166,6 +168,8 @@ def _unknowns(cause: str, figures: OomFigures) -> list[str]:
         return ["Whether the other processes are ranks of this job or someone else's."]
     if cause in ("capacity", "fragmentation"):
         return ["What the tensors were, and whether they piled up over time: at its last moment a leak looks the same."]
+    if cause == "unknown" and figures.is_short_of_unowned:
+        return ["What held that memory: page cache, the driver, or a process that has gone."]
     if cause == "unknown" and figures.free_bytes is not None and figures.allocated_bytes is not None:
         return ["What refused it: no cap is shown."]
     return []

@@ -49,11 +49,12 @@ class KnownProcess(OtherProcess):
     role: Role
     user: str | None
     command: str | None
+    foreign_pid: bool = False
 
     def describe(self) -> str:
         owner = "a rank of this job" if self.role == "sibling" else self.user
         facts = ", ".join(filter(None, (owner, self.command, size(self.used_bytes) if self.used_bytes else None)))
-        return f"PID {self.pid}" + (f" ({facts})" if facts else "")
+        return name_process(self.pid, self.foreign_pid) + (f" ({facts})" if facts else "")
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class OomFigures:
     private_pools_bytes: int | None = None
     process_bytes: int | None = None  # this process's whole use of the card
     others: tuple[OtherProcess, ...] = ()
+    unowned_bytes: int | None = None  # in use, where an agent saw that no process held it
     beyond_any_card: bool = False  # torch gives no size for a request above 1 EB
     refused_by_cap: bool = False  # torch itself blames the cap
 
@@ -108,6 +110,11 @@ class OomFigures:
         return _remainder(self.requested_bytes, min((room for room in rooms if room is not None), default=None)) or None
 
     @property
+    def is_short_of_unowned(self) -> bool:
+        """The request was refused for lack of room, and some memory belonged to no process."""
+        return bool(self.unowned_bytes and self.needed_bytes)
+
+    @property
     def stray_contexts(self) -> tuple[OtherProcess, ...]:
         """Known as such, or else other processes that look like bare contexts: several, alike, and small."""
         if any(isinstance(other, KnownProcess) for other in self.others):
@@ -127,6 +134,13 @@ class OomFigures:
 
     def _in_roles(self, *roles: Role) -> tuple[OtherProcess, ...]:
         return tuple(other for other in self.others if isinstance(other, KnownProcess) and other.role in roles)
+
+
+def name_process(pid: int, foreign_pid: bool) -> str:
+    """Inside a container, a PID of the host's may be that of some other process."""
+    if not foreign_pid:
+        return f"PID {pid}"
+    return f"host PID {pid}" if pid else "processes outside this container"
 
 
 def _remainder(whole: int | None, part: int | None) -> int | None:

@@ -36,6 +36,7 @@ class Neighbour:
     user: str
     command: str
     used_bytes: int
+    foreign_pid: bool = False  # machine.proto describes it
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class CardSample:
     other_bytes: int | None = None
     sibling_bytes: int | None = None
     neighbours: tuple[Neighbour, ...] = ()
+    unmapped_bytes: int = 0  # already taken out of `allocator`
 
 
 @dataclass(slots=True)

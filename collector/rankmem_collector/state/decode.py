@@ -39,6 +39,7 @@ def card_sample(seconds: float, rank: RankReport, rank_card: RankCard, card: Car
         stray_bytes=known(rank_card, "stray_bytes"),
         other_bytes=known(rank_card, "other_bytes"),
         sibling_bytes=known(rank_card, "sibling_bytes"),
+        unmapped_bytes=rank_card.unmapped_bytes,
         neighbours=_neighbours(rank, card) if card is not None and rank_card.other_bytes else (),
     )
 
@@ -58,14 +59,19 @@ def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
     allocated_bytes, reserved_bytes, cap_bytes = (
         known(oom, f"{name}_bytes") for name in ("allocated", "reserved", "cap")
     )
+    allocated_bytes, reserved_bytes = (
+        each and max(0, each - event.rank_card.unmapped_bytes) for each in (allocated_bytes, reserved_bytes)
+    )
     allocator = known(event.rank_card, "allocator")
     # Only torch's allocator gives figures with its error. For another's, the agent's look just afterwards stands in.
     if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
         seen = event.rank_card.allocator
         allocated_bytes, reserved_bytes, cap_bytes = seen.allocated_bytes, seen.reserved_bytes, known(seen, "cap_bytes")
     # A rank in another PID namespace is among the holders under a number that is not known.
-    is_told_apart = event.rank_card.HasField("other_bytes") or (allocator is None and not oom.HasField("device"))
-    others = [each for each in card.holders if each.pid != rank.pid] if is_told_apart else []
+    others = [each for each in card.holders if each.foreign_pid or each.pid != rank.pid]
+    is_told_apart = len(others) < len(card.holders) or event.rank_card.HasField("other_bytes")
+    if not is_told_apart and (allocator is not None or oom.HasField("device")):
+        others = []
     return OomFigures(
         source=oom.source or "allocator",
         requested_bytes=known(oom, "requested_bytes"),
@@ -75,7 +81,8 @@ def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
         reserved_bytes=reserved_bytes,
         cap_bytes=cap_bytes,
         process_bytes=_process_bytes(event, reserved_bytes),
-        others=tuple(_known_process(each, rank) for each in others),
+        others=tuple(process for each in others if (process := _known_process(each, rank)).used_bytes != 0),
+        unowned_bytes=known(card, "unowned_bytes"),
         beyond_any_card=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
     )
 
@@ -95,7 +102,8 @@ def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
 def _known_process(holder: Holder, rank: RankReport) -> KnownProcess:
     role: Role = "stray" if holder.role == machine_pb2.ROLE_STRAY else "sibling"
     role = "neighbour" if _is_neighbour(holder, rank) else role
-    return KnownProcess(holder.pid, known(holder, "used_bytes"), role, holder.user or None, holder.command or None)
+    used_bytes = holder.used_bytes if holder.HasField("used_bytes") else known(holder, "reserved_bytes")
+    return KnownProcess(holder.pid, used_bytes, role, holder.user or None, holder.command or None, holder.foreign_pid)
 
 
 def _is_neighbour(holder: Holder, rank: RankReport) -> bool:
@@ -126,7 +134,7 @@ def _level(level: rank_pb2.Level | None) -> Level | None:
 
 def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:
     return tuple(
-        Neighbour(holder.pid, holder.user, holder.command, holder.used_bytes)
+        Neighbour(holder.pid, holder.user, holder.command, size_bytes, holder.foreign_pid)
         for holder in card.holders
-        if _is_neighbour(holder, rank)
+        if _is_neighbour(holder, rank) and (size_bytes := holder.used_bytes or holder.reserved_bytes)
     )

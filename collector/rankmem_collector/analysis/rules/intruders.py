@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rankmem_collector.analysis.alerts import Condition, Severity
+from rankmem_collector.analysis.figures import name_process
 from rankmem_collector.analysis.rules.context import JobContext, about
 from rankmem_collector.analysis.samples import CardSample
 from rankmem_collector.analysis.tracks import CardTrack, RankTrack
@@ -55,7 +56,8 @@ def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample
 def _who(sample: CardSample) -> str:
     largest = sorted(sample.neighbours, key=lambda neighbour: -neighbour.used_bytes)
     names = [
-        f"PID {each.pid} ({', '.join(filter(None, (each.user, each.command, size(each.used_bytes))))})"
+        name_process(each.pid, each.foreign_pid)
+        + f" ({', '.join(filter(None, (each.user, each.command, size(each.used_bytes))))})"
         for each in largest[:NAMED_NEIGHBOURS]
     ]
     if len(largest) > NAMED_NEIGHBOURS:
