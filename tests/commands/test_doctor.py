@@ -18,7 +18,19 @@ from support.certificates import Certificates
 from support.host import PROGRAMS, PYTHON, RANKMEM, Collector
 from support.programs import free_address, require, require_root
 
-CHECKS = ["driver", "nvml", "pid-namespace", "socket", "probe", "torch", "hooks", "collector", "clock", "certificates"]
+CHECKS = [
+    "driver",
+    "nvml",
+    "pid-namespace",
+    "hidepid",
+    "socket",
+    "probe",
+    "torch",
+    "hooks",
+    "collector",
+    "clock",
+    "certificates",
+]
 
 
 def doctor(host, *flags):
@@ -90,6 +102,42 @@ def test_an_agent_in_a_pid_namespace_and_a_collector_whose_clock_is_off(bare_hos
     found = doctor(bare_host)
     assert found["pid-namespace"].startswith("failed: the agent cannot see this process")
     assert found["clock"].startswith("failed: the agent's collector is 60 min behind this node; Run NTP")
+
+
+@pytest.mark.parametrize(
+    ("options", "uid", "status", "words"),
+    [
+        ("hidepid=2", 60001, "warning", "remount,gid=GROUP"),
+        ("hidepid=2,gid=77", 60001, "warning", "SupplementaryGroups=77"),
+        ("hidepid=2", 0, "ok", "the agent runs as root"),
+        ("hidepid=0", 60001, "ok", "shows every user's processes"),
+    ],
+)
+def test_hidepid_is_named_unless_the_agent_is_root(bare_host, options, uid, status, words):
+    require("unshare")
+    require_root("make namespaces")
+    bare_host.socket.touch()
+    os.chown(bare_host.socket, uid, -1)
+    ask = f"from rankmem_cli.doctor import hidepid; print(hidepid.check('{bare_host.socket}'))"
+    mounted = f'mount -t proc -o {options} proc /proc && exec "$@"'
+    found = bare_host.finish(
+        "unshare", "--mount", "--pid", "--fork", "sh", "-c", mounted, "sh", PYTHON, "-c", ask
+    ).stdout
+    assert f"status='{status}'" in found and words in found
+
+
+@pytest.mark.parametrize(
+    ("source", "words"), [("def nvmlInit(): ...", "lacks nvmlMemory_v2"), ("print 'old'", "raises SyntaxError")]
+)
+def test_a_wrong_pynvml_module_is_named_and_the_agent_goes_on(host, source, words):
+    (host.folder / "pynvml.py").write_text(source)
+    collector = host.collector()
+    installed = f"import sys; sys.path.insert(0, '{host.folder}'); from rankmem_cli.main import main; main()"
+    agent = host.start(PYTHON, "-c", installed, "agent", "--collector", collector.target)
+    agent.says(f"wrong pynvml module: .*{words}")
+    found = doctor(host)
+    assert found["nvml"].startswith("failed") and words in found["nvml"] and "pip uninstall" in found["nvml"]
+    assert found["collector"].startswith("ok")
 
 
 def test_no_library_is_a_failure_only_where_there_is_a_card_or_a_driver(tmp_path):

@@ -17,6 +17,7 @@ _RESET = "Look for an Xid in `dmesg`. Then `rankmem pause`, reset the card or re
 _ALLOW = "Let it open /dev/nvidia*: no PrivateDevices or DeviceAllow in its unit, and no device cgroup."
 # By pynvml's words for the error.
 _FIXES = {
+    "wrong pynvml": "pip uninstall -y pynvml nvidia-ml-py3 && pip install --force-reinstall 'nvidia-ml-py>=12.560.30'",
     "Not Loaded": _LOAD,
     "version mismatch": "The library is not the loaded driver's. Reboot, or `rankmem pause` and reload the driver.",
     "Library Not Found": "Install libnvidia-ml.so.1. A container needs NVIDIA_DRIVER_CAPABILITIES=utility.",
@@ -49,7 +50,7 @@ async def _read_in_a_child() -> Cards:
 def _driver(cards: Cards, root: Path) -> Finding:
     if version := re.search(r"\s(\d{3}\.[\d.]+)\s", _text(root / "proc/driver/nvidia/version")):
         return Finding("driver", "ok", f"{version[1]} is loaded")
-    if cards.state in (machine_pb2.NVML_STATE_PAUSED, machine_pb2.NVML_STATE_STARTING):
+    if cards.state in (machine_pb2.NVML_STATE_PAUSED, machine_pb2.NVML_STATE_STARTING) or "wrong pynvml" in cards.error:
         return Finding("driver", "skipped", "no kernel module is in sight, and NVML has not been asked")
     if "Not Loaded" in cards.error or (cards.state == machine_pb2.NVML_STATE_ABSENT and _has_card(root)):
         return Finding("driver", "failed", "the NVIDIA driver is not loaded", _LOAD)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from rankmem_agent.threads import in_own_thread
-from rankmem_cli.doctor import agent, certificates, collectors, driver, hooks, probe, pytorch
+from rankmem_cli.doctor import agent, certificates, collectors, driver, hidepid, hooks, probe, pytorch
 from rankmem_cli.doctor.finding import Finding
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.control_pb2 import AgentStatus
@@ -23,14 +23,15 @@ def examine(socket_path: str, python: str, collector: str | None, trust: ClientT
     async def all_checks() -> list[Finding]:
         of_socket = await _within_patience("socket", socket)
         agents_socket = socket_path if status else None
-        of_driver, of_probe, of_torch, *others = await asyncio.gather(
+        of_driver, of_proc, of_probe, of_torch, *others = await asyncio.gather(
             _within_patience("nvml", lambda: [*driver.check(status), agent.check_pid_namespace(status)]),
+            _within_patience("hidepid", lambda: [hidepid.check(agents_socket)]),
             _within_patience("probe", lambda: [probe.check(python, agents_socket)]),
             _within_patience("torch", lambda: pytorch.check(python)),
             _within_patience("collector", lambda: collectors.check(agents_socket, collector, trust)),
             _within_patience("certificates", lambda: certificates.check(trust, collector)),
         )
-        in_order = of_driver, of_socket, of_probe, of_torch, hooks.check(status), *others
+        in_order = of_driver, of_proc, of_socket, of_probe, of_torch, hooks.check(status), *others
         return [finding for findings in in_order for finding in findings]
 
     return asyncio.run(all_checks())
