@@ -65,10 +65,12 @@ def check(host, label):
     run = host.start(*container, *watch, *command_of(label, host.python), env=label["env"], cwd=label["folder"])
     with contextlib.suppress(subprocess.TimeoutExpired):
         run.wait(min(4 * label["seconds"], 280))  # the label's limit is for an idle machine
-    assert run.returncode is not None, f"it hung:\n{run.output}"
-    assert report.exists(), run.output
+    print(run.output[-8000:])  # torch logs every OOM, and some jobs have thousands
+    assert run.returncode is not None, "it hung"
+    assert report.exists()
     jobs = {job["job_id"]: job for job in json.loads(report.read_text())["jobs"]}
-    assert list(faults(label, run.returncode, jobs["field"], run.output)) == [], run.output
+    found = "; ".join(faults(label, run.returncode, jobs["field"], run.output))
+    assert not found, found
 
 
 @pytest.mark.parametrize("name", named(*TOPICS))
