@@ -101,3 +101,19 @@ def test_a_cache_that_never_stands_still_is_given_at_most_a_context_too_much(lis
     during = churn(rank)
     for _ in range(5):
         assert CAPACITY <= card_of(node.report(during=during)).capacity_bytes <= CAPACITY + CONTEXT
+
+
+@pytest.mark.parametrize("was_matched", [True, False])
+def test_a_block_that_is_gone_only_while_processes_are_listed_is_not_lost_room(was_matched):
+    missed_bytes = 0
+    node, rank = node_with_rank(10 * GIB, lists=lambda pid, size_bytes: (pid, size_bytes - missed_bytes))
+
+    def free_and_take_again():
+        rank.reserve(0, -GIB)
+        rank.reserve(0, GIB)
+
+    node.report(during=(lambda: None) if was_matched else free_and_take_again)
+    missed_bytes = GIB
+    report = node.report(during=free_and_take_again)
+    assert card_of(report).capacity_bytes == CAPACITY + (0 if was_matched else CONTEXT)
+    assert not report.cards.cards[0].HasField("unowned_bytes")

@@ -86,8 +86,8 @@ class NodeModel:
             self._foreign_pids = ForeignPids()  # the next driver may number them otherwise
             return
         probed = [rank for rank in self._ranks.values() if rank.pid and not rank.unprobed]
+        moving = _moving(self._ranks, observation.after_cards)
         if observation.in_pid_namespace:
-            moving = _moving(self._ranks, observation.after_cards)
             self._foreign_pids.translate(self._cards.cards, probed, self._processes, moving)
         cards = CardIndex(self._cards.cards)
         reserved: dict[str, dict[int, int]] = defaultdict(dict)
@@ -98,6 +98,7 @@ class NodeModel:
         has_ranks = bool(probed or observation.after_cards)
         hides = observation.in_pid_namespace and not self._foreign_pids.are_foreign
         for card in self._cards.cards:
+            self._unlisted.check_sum(card, has_moving_rank=any(rank.pid in reserved[card.uuid] for rank in moving))
             self._unlisted.account(
                 card, reserved[card.uuid], has_ranks=has_ranks, hides=hides, proven=self._foreign_pids.are_local
             )

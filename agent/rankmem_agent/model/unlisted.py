@@ -11,8 +11,16 @@ BASELINE_BYTES = 1 << 30  # less than this may be the context of a rank whose pr
 
 class UnlistedMemory:
     def __init__(self) -> None:
-        self._last_bytes: dict[str, int] = {}  # by UUID
+        self._gap_bytes: dict[str, int] = {}  # by UUID
+        self._last_bytes: dict[str, int] = {}
         self._baseline_bytes: dict[str, int] = {}  # in use before any rank came, and ever since
+
+    def check_sum(self, card: Card, *, has_moving_rank: bool) -> None:
+        """Memory that is freed and taken again while processes are listed shows only in that the list adds up anew."""
+        gap_bytes = card.used_bytes - sum(holder.used_bytes for holder in card.holders)
+        last_bytes, self._gap_bytes[card.uuid] = self._gap_bytes.get(card.uuid, 0), gap_bytes
+        if has_moving_rank and any(holder.used_bytes for holder in card.holders):
+            card.changing |= abs(gap_bytes - last_bytes) > SLIGHT_BYTES
 
     def account(self, card: Card, reserved: Mapping[int, int], *, has_ranks: bool, hides: bool, proven: bool) -> None:
         """`reserved` is by the PID of each rank that has allocated on the card.
