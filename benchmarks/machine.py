@@ -15,11 +15,11 @@ MIB = 1 << 20
 
 
 @contextlib.contextmanager
-def simulated_host() -> Iterator[Host]:
+def simulated_host(mib: int = 40960) -> Iterator[Host]:
     """Eight simulated cards. The code has its bytecode, as it does once installed."""
     for folder in ("probe", "proto", "agent", "collector", "cli"):
         compileall.compile_dir(ROOT / folder, quiet=2)
-    with contextlib.closing(Host("benchmark", real_gpu=False)) as host:
+    with contextlib.closing(Host("benchmark", real_gpu=False, mib=mib)) as host:
         yield host
 
 

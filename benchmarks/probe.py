@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.machine import MIB, simulated_host
-from benchmarks.table import Row, figure, spread
+from benchmarks.table import Row, spread
 from support.host import PYTHON, Host, Started
 from support.waiting import wait_for
 
@@ -20,7 +20,7 @@ JOB = Path(__file__).with_name("jobs") / "timed_steps.py"
 PART = "Probe (simulated)"
 NONE, OURS = "no monitor", "rankmem"
 WARM_UP_STEPS = 50
-STEP_LIMIT_US = 10
+STEP_LIMIT_US, PAUSE_LIMIT_MS = 10, 20
 
 Costs = dict[str, float]
 
@@ -33,7 +33,6 @@ class Trainee:
             wait_for(lambda: process.poll() is not None or select.select([listener], [], [], 0)[0], monitor)
             assert process.poll() is None, process.output
             self._turns = listener.accept()[0].makefile("rw")
-        self.first_steps = [self.train(1) for _ in range(2)]
         self.train(WARM_UP_STEPS)
 
     def train(self, steps: int) -> Costs:
@@ -59,7 +58,8 @@ def measure(quick: bool) -> Iterator[Row]:
         turns = [{name: trainee.train(steps) for name, trainee in trainees.items()} for _ in range(rounds)]
         wait_for(lambda: collector.series("rankmem_rank_allocated_bytes"), "the probe's samples at the collector")
     yield from _steady_rows(turns, steps, no_peers)
-    yield from _census_rows(trainees[OURS].first_steps[1], trainees[NONE].first_steps[1])
+    for kind in ("whole",) if quick else ("whole", "lora"):
+        yield _pause_row(kind, rounds=1 if quick else 5)
 
 
 def _steady_rows(turns: list[dict[str, Costs]], steps: int, no_peers: str) -> Iterator[Row]:
@@ -82,14 +82,30 @@ def _steady_rows(turns: list[dict[str, Costs]], steps: int, no_peers: str) -> It
     yield Row(PART, "Training thread, each step", f"≤ {STEP_LIMIT_US} µs", spread(ours_us, "µs"), beside, met)
     yield row("Wall time added to a step", None, "ms", step_ms)
     yield row("Own threads, of a core", 0.2, "%", lambda costs: costs["other_threads_seconds"] / costs["seconds"] * 100)
-    yield row("Memory added", 3, "MiB", lambda costs: costs["memory_bytes"] / MIB)
+    yield row("Memory added", 2, "MiB", lambda costs: costs["memory_bytes"] / MIB)
     for what, limit, name in (("Threads added", 1, "threads"), ("GPU bytes added", 0, "gpu_bytes")):
         most = {monitor: max(turn[monitor][name] - turn[NONE][name] for turn in turns) for monitor in turns[0]}
         others = "; ".join(f"{monitor} {number:,}" for monitor, number in most.items() if monitor not in (NONE, OURS))
         yield Row(PART, what, str(limit), f"{most[OURS]:,}", others or no_peers, most[OURS] <= limit)
 
 
-def _census_rows(ours: Costs, bare: Costs) -> Iterator[Row]:
-    took_ms = (ours["hook_seconds"] - bare["hook_seconds"]) * 1e3
-    passing_mib = (ours["passing_bytes"] - bare["passing_bytes"]) / MIB
-    yield Row(PART, "The census, once, after step 2", "", f"{figure(took_ms)} ms; {figure(passing_mib)} MiB meanwhile")
+def _pause_row(kind: str, rounds: int) -> Row:
+    with simulated_host(mib=81920) as host:
+        host.agent(host.collector())
+        runs = [
+            host.finish(PYTHON, JOB.with_name("large_model.py"), kind, env={"RANKMEM_ATTACH": "1"})
+            for _ in range(rounds)
+        ]
+    assert not any(run.returncode for run in runs), runs[0].stderr
+    hook_ms, thread_ms = (
+        [json.loads(run.stdout)[key] * 1e3 for run in runs] for key in ("hook_seconds", "thread_seconds")
+    )
+    figures = f"in a hook {spread(hook_ms, 'ms')}; on its thread {spread(thread_ms, 'ms')}"
+    return Row(
+        PART,
+        f"Longest pause, 7B {kind}",
+        f"≤ {PAUSE_LIMIT_MS} ms",
+        figures,
+        "",
+        max(hook_ms + thread_ms) <= PAUSE_LIMIT_MS,
+    )

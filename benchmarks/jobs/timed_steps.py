@@ -101,7 +101,6 @@ def main(monitor, socket_path):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(socket_path)
     for line in connection.makefile():
-        Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
         ends.restart()
         others_before, began = other_threads_seconds(), time.perf_counter()
         for _ in range(int(line)):
@@ -113,7 +112,6 @@ def main(monitor, socket_path):
             "seconds": time.perf_counter() - began,
             "hook_seconds": ends.added_seconds(),
             "other_threads_seconds": other_threads_seconds() - others_before,
-            "passing_bytes": status_bytes("VmHWM") - status_bytes("VmRSS"),
             "memory_bytes": status_bytes("RssAnon"),
             "threads": len(os.listdir("/proc/self/task")),
             "gpu_bytes": gpu_bytes(),

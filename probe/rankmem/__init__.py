@@ -6,6 +6,7 @@ It uses the standard library only, and does nothing until the job itself imports
 from __future__ import annotations
 
 import os
+import sys
 
 from rankmem import _imports
 from rankmem._risk import Risk, at_risk, on_risk
@@ -23,11 +24,12 @@ def attach() -> None:
     global _attached  # noqa: PLW0603
     if not _attached:
         _attached = True
-        _imports.after_import("torch", _install_hooks)
+        is_late = "torch" in sys.modules
+        _imports.after_import("reporter", "torch", lambda torch: _install_hooks(torch, is_late))
 
 
-def _install_hooks(torch: object) -> None:
+def _install_hooks(torch: object, is_late: bool) -> None:
     # Imported late, so that a Python that never loads torch pays almost nothing.
     from rankmem import _hooks
 
-    _hooks.install(torch)
+    _hooks.install(torch, is_late)

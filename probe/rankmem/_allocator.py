@@ -5,21 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, Iterable, Mapping
 
+from rankmem import _faults
+from rankmem._counters import Counters, Reading
 
-class Reading(NamedTuple):
-    device: int
-    allocated_bytes: int
-    reserved_bytes: int
-    peak_bytes: int
-    stranded_bytes: int | None
-    retries: int | None
-    ooms: int | None
-    allocated_turnover_bytes: int | None
-    reserved_turnover_bytes: int | None
-    allocations: int | None
-    frees: int | None
+HOOK = "allocator"
+UNPROVEN_STEPS = 3  # torch holds memory by the end of a step, so a layout that is still unproven is not known
+TRIAL_SHARE = 0.9  # of a new peak; with less than this still reserved, the cache was emptied after it
 
 
 class Window:
@@ -28,16 +21,24 @@ class Window:
     def __init__(self, first: Reading) -> None:
         self.latest = first
         self.peak_bytes = first.peak_bytes  # our own high-water mark, since other code resets torch's
-        self.new_peak_bytes: int | None = first.peak_bytes
+        self.stepped_peak_bytes = 0  # that mark as of the last step's end
+        self.step_model_bytes: int | None = None
+        self.new_peak_bytes: int | None = None
+        self.after_trial = False
+        self.restart()
+        self.new_peak_bytes = first.peak_bytes
+
+    def restart(self) -> None:
+        self.had_new_peak = self.new_peak_bytes is not None and not self.after_trial
+        self.new_peak_bytes = None
         self.high_bytes = 0
         self.low: Reading | None = None
         self.step_end: Reading | None = None
+        self.weights_bytes: int | None = None
+        self.graph_pool_bytes: int | None = None
+        self.in_same_pass = self.after_trial = False
 
-    def restart(self) -> None:
-        self.new_peak_bytes = self.low = self.step_end = None
-        self.high_bytes = 0
-
-    def add(self, reading: Reading, at_step_end: bool) -> None:
+    def add(self, reading: Reading) -> None:
         if reading.peak_bytes != self.latest.peak_bytes:
             self.new_peak_bytes = max(self.new_peak_bytes or 0, reading.peak_bytes)
         self.latest = reading
@@ -45,39 +46,117 @@ class Window:
         self.high_bytes = max(self.high_bytes, reading.allocated_bytes)
         if self.low is None or reading.allocated_bytes < self.low.allocated_bytes:
             self.low = reading
-        if at_step_end and (self.step_end is None or reading.allocated_bytes < self.step_end.allocated_bytes):
-            self.step_end = reading
+
+    def end_step(self, reading: Reading, model_bytes: int | None) -> None:
+        self.stepped_peak_bytes = self.peak_bytes
+        if self.step_end is None or reading.allocated_bytes < self.step_end.allocated_bytes:
+            self.step_end, self.step_model_bytes = reading, model_bytes
 
 
 class Allocators:
     """The allocator on each card. Made on the job's thread as CUDA initialises; it makes no CUDA call afterwards."""
 
+    has_custom_allocator = False  # one of the job's own, which may want the GIL under torch's lock
+
     def __init__(self, torch: Any) -> None:
-        self._cuda = torch.cuda
-        self._stats = torch._C._cuda_memoryStats
-        # Other backends call the CUDA runtime for their statistics, which from our thread could spoil a graph capture.
-        self._native = getattr(torch.cuda, "get_allocator_backend", lambda: "native")() == "native"
+        self._torch = torch
+        self.is_native = getattr(torch.cuda, "get_allocator_backend", lambda: "native")() == "native"
         cards = [torch.cuda.get_device_properties(device) for device in range(torch._C._cuda_getDeviceCount())]
         self.uuids = [str(getattr(card, "uuid", "")) for card in cards]
         self.totals_bytes: list[int] = [card.total_memory for card in cards]
         self.fractions: dict[int, float] = dict.fromkeys(range(len(cards)), _configured_fraction())
         self.windows: dict[int, Window] = {}
-        self._from_job: deque[tuple[Reading, bool]] = deque(maxlen=256)  # no lock, so the job never waits for us
+        self._unproven_steps = 0
+        # With the model's size if it is from a step's end. It has no lock, so the job never waits for us.
+        self._from_job: deque[tuple[Reading, Mapping[int, int] | None]] = deque(maxlen=256)
+        self._counters: Counters | None = None
+        try:
+            self._counters = Counters(len(cards)) if self.is_native else None
+        except (OSError, LookupError):
+            _faults.missing(HOOK, "its counters were not found in memory")
         if hasattr(torch._C, "_cuda_getMemoryFraction"):  # attached late; only a card in use has a context to ask in
-            for device in range(len(cards) if self._native else 0):
-                if self.read(device).reserved_bytes:
-                    self.fractions[device] = torch._C._cuda_getMemoryFraction(device)
+            for reading in self.read_all():
+                with torch.cuda.device(reading.device):  # some releases select the device, and leave it selected
+                    self.fractions[reading.device] = torch._C._cuda_getMemoryFraction(reading.device)
 
     def cap_bytes(self, device: int) -> int | None:
         fraction = self.fractions[device]
         return int(fraction * self.totals_bytes[device]) if fraction < 1 else None
 
-    def read(self, device: int) -> Reading:
-        stats = self._stats(device)
+    def read(self, device: int) -> Reading | None:
+        """On any thread, at any moment."""
+        return self._counters.read(device) if self._counters else None
+
+    def read_all(self, devices: Iterable[int] = ()) -> list[Reading]:
+        """The same for these cards, or else for each that has been used."""
+        return [each for each in map(self.read, devices or range(len(self.uuids))) if each and _is_used(each)]
+
+    def read_from_job(self) -> list[Reading]:
+        """On the job's thread, outside any allocation. Without the counters, this is the only way."""
+        readings = self.read_all(list(self.windows))
+        if readings or (self._counters and self._counters.tail):
+            return readings
+        if self._counters and all(map(self._counters.is_blank, range(len(self.uuids)))):
+            return []
+        if not self.may_ask_torch() or self._torch.cuda.is_current_stream_capturing():
+            return []
+        readings = list(filter(_is_used, map(self._ask_torch, range(len(self.uuids)))))
+        self._unproven_steps += bool(readings and self._counters)
+        if self._counters and self._unproven_steps >= UNPROVEN_STEPS:
+            self._counters = None
+            _faults.missing(HOOK, "its counters are laid out in a way that is not known")
+        return readings
+
+    def may_ask_torch(self) -> bool:
+        """Whether its lock can be had at once. torch waits for it with the GIL held."""
+        return not self.has_custom_allocator and not (self._counters and self._counters.is_locked())
+
+    def read_at_failure(self, device: int) -> Reading | None:
+        reading = self.read(device)
+        if reading is None and self._counters is not None and self._counters.is_blank(device):
+            reading = Reading(device, 0, 0, 0, 0, ooms=1)
+        if reading is not None and device not in self.windows:  # or a first allocation's card would not be reported
+            self.hand_over([reading])
+        return reading
+
+    def read_at_exit(self) -> list[Reading]:
+        try:
+            return self.read_from_job()
+        except RuntimeError:  # after a CUDA error, cudaMallocAsync's statistics raise it again
+            return []
+
+    def hand_over(self, readings: list[Reading], model_bytes: Mapping[int, int] | None = None) -> None:
+        """From the job's thread to the probe's. `model_bytes` comes with the readings of a step's end."""
+        self._from_job.extend((reading, model_bytes) for reading in readings)
+
+    def fold(self, look_for_new_cards: bool) -> None:
+        """On the probe's thread."""
+        while self._from_job:
+            reading, model_bytes = self._from_job.popleft()
+            window = self._add(reading)
+            if model_bytes is not None:
+                window.end_step(reading, model_bytes.get(reading.device))
+        for reading in self.read_all(() if look_for_new_cards else list(self.windows)):
+            self._add(reading)
+
+    def mark_trials(self) -> None:
+        """cuDNN's benchmark tries workspaces of up to all that is free, and then empties the cache."""
+        for window in self.windows.values():
+            is_new = window.new_peak_bytes is not None or window.had_new_peak
+            is_given_back = window.latest.reserved_bytes < TRIAL_SHARE * window.latest.peak_bytes
+            window.after_trial = is_new and is_given_back and self._torch._C._get_cudnn_benchmark()
+
+    def _add(self, reading: Reading) -> Window:
+        window = self.windows.get(reading.device) or self.windows.setdefault(reading.device, Window(reading))
+        window.add(reading)
+        return window
+
+    def _ask_torch(self, device: int) -> Reading:
+        stats = self._torch._C._cuda_memoryStats(device)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         known = device, allocated["current"], reserved["current"], allocated["peak"]
-        if not self._native:  # the rest read as zeros there
-            return Reading(*known, None, None, None, None, None, None, None)
+        if not self.is_native:  # the rest read as zeros there
+            return Reading(*known)
         return Reading(
             *known,
             stranded_bytes=stats["inactive_split_bytes"]["all"]["current"],
@@ -89,30 +168,9 @@ class Allocators:
             frees=stats["allocation"]["all"]["freed"],
         )
 
-    def read_from_job(self, at_step_end: bool) -> None:
-        """On the job's thread, in a hook."""
-        if self._native:
-            devices = list(self.windows)
-        elif not self._cuda.is_current_stream_capturing():
-            devices = list(range(len(self.uuids)))
-        else:
-            return
-        self._from_job.extend((self.read(device), at_step_end) for device in devices)
 
-    def fold(self, look_for_new_cards: bool) -> None:
-        """On the probe's thread."""
-        while self._from_job:
-            self._add(*self._from_job.popleft())
-        if self._native:
-            for device in range(len(self.uuids)) if look_for_new_cards or not self.windows else list(self.windows):
-                self._add(self.read(device), at_step_end=False)
-
-    def _add(self, reading: Reading, at_step_end: bool) -> None:
-        if reading.device not in self.windows:
-            if not (reading.reserved_bytes or reading.peak_bytes or reading.ooms):
-                return
-            self.windows[reading.device] = Window(reading)
-        self.windows[reading.device].add(reading, at_step_end)
+def _is_used(reading: Reading) -> bool:
+    return bool(reading.reserved_bytes or reading.peak_bytes or reading.ooms)
 
 
 def settings_in_environment() -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from rankmem import _faults
+
 TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
 if TYPE_CHECKING:
     from typing import Any, Callable, TypeVar
@@ -11,8 +13,8 @@ if TYPE_CHECKING:
     Result = TypeVar("Result")
 
 
-def contained(work: Callable[..., Result]) -> Callable[..., Result | None]:
-    """`work`, returning None where it would raise."""
+def contained(hook: str, work: Callable[..., Result]) -> Callable[..., Result | None]:
+    """`work`, returning None where it would raise. That counts as a fault of `hook`."""
 
     def safely(*args: Any, **kwargs: Any) -> Result | None:
         try:
@@ -20,6 +22,7 @@ def contained(work: Callable[..., Result]) -> Callable[..., Result | None]:
         except Exception as error:
             if _is_from_signal_handler(error):
                 raise
+            _faults.failing(hook, error)
             return None
 
     return safely

@@ -9,24 +9,33 @@ ALLOCATOR = ""
 HOST_SOURCES = ("host", "worker")
 
 _UNIT_BYTES = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "EB": 1 << 60}
+_SIZE = r"(\d{1,20}(?:\.\d{1,9})? ?(?:bytes|[KMG]iB|EB))"
 _REQUEST = re.compile(
-    r"(?:[Tt]ried to allocate(?: more than)?|Requested(?: size)? *:|CUDA \w*alloc(?: async)?) "
-    r"(\d{1,20}(?:\.\d{1,9})?) ?(bytes|[KMG]iB|EB)"
+    rf"(?:[Tt]ried to allocate(?: more than)?|Requested(?: size)? *:|CUDA \w*alloc(?: async)?) {_SIZE}"
+)
+# The device, what was allocated and what was free, where there is no observer to tell: torch 2.0, and cudaMallocAsync.
+_ACCOUNTS = (
+    re.compile(rf"\(GPU (\d+); [^;]+; {_SIZE} already allocated; {_SIZE} free"),
+    re.compile(rf"on device (\d+) [^:]+Currently allocated *: {_SIZE}\n.*?according to CUDA\) *: {_SIZE}", re.DOTALL),
 )
 _SOURCES = {
     ALLOCATOR: r"(?:CUDA|HIP) out of memory|would exceed (?:allowed memory|per_process)"
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED at \S{0,200}CUDACachingAllocator",
-    "host": r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|Failed to CUDA host alloc",
+    "host": r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|Failed to CUDA host alloc"
+    r"|CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
     "worker": r"DataLoader worker \(pid \d+\) is killed by signal: Killed",
     "NCCL": r"Cuda failure (?:2 )?'out of memory'|Failed to CUDA [cm]alloc",
     "cuBLAS": r"CUBLAS_STATUS_ALLOC_FAILED",
-    "cuDNN": r"CUDNN_STATUS_ALLOC_FAILED",
+    "cuDNN": r"CUDNN_STATUS_(?:ALLOC_FAILED|INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED)",
+    "CuPy": r"Out of memory allocating [\d,]+ bytes",
     "cuSOLVER": r"CUSOLVER_STATUS_ALLOC_FAILED",
     "cuSPARSE": r"CUSPARSE_STATUS_ALLOC_FAILED",
     "cuFFT": r"CUFFT_ALLOC_FAILED",
     "CUDA": r"(?:CUDA (?:driver )?error|HIP error|Triton Error \[CUDA\]): out of memory"
     r"|hipErrorOutOfMemory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
 }
+# A full card gives these too, but so does a broken installation.
+_DOUBTFUL_SOURCES = {"cuBLAS": r"CUBLAS_STATUS_NOT_INITIALIZED when calling `?cublasCreate"}
 _TEXT_LIMIT = 20_000
 
 
@@ -34,6 +43,13 @@ class Failure(NamedTuple):
     source: str
     requested_bytes: int | None
     error: BaseException
+    only_if_full: bool = False
+
+
+class Account(NamedTuple):
+    device: int
+    allocated_bytes: int
+    free_bytes: int
 
 
 def find(chain: Iterable[BaseException]) -> Failure | None:
@@ -41,13 +57,44 @@ def find(chain: Iterable[BaseException]) -> Failure | None:
     return next(filter(None, map(_failure, reversed(list(chain)))), None)
 
 
+def first_hand(error: BaseException) -> Failure | None:
+    """Unless this OutOfMemoryError is a copy, which DataParallel and DataLoader make with a traceback for its text."""
+    return None if "Traceback" in _text(error) else _failure(error)
+
+
+def account_in(error: BaseException) -> Account | None:
+    found = next(filter(None, (form.search(_text(error)) for form in _ACCOUNTS)), None)
+    return Account(int(found[1]), *map(_bytes_in, found.groups()[1:])) if found else None
+
+
 def _failure(error: BaseException) -> Failure | None:
-    if type(error).__module__.startswith("torch.multiprocessing"):
+    kind, text = type(error), _text(error)
+    if kind.__module__.startswith("torch.multiprocessing"):
         return None  # a parent's copy of its child's error, which the child has reported
-    # str() would run the job's own code.
-    text = " ".join(arg[:_TEXT_LIMIT] for arg in error.args if isinstance(arg, str))
-    source = next((source for source, sign in _SOURCES.items() if re.search(sign, text)), None)
-    if source is None:
-        return Failure("host", None, error) if isinstance(error, MemoryError) else None
     request = _REQUEST.search(text)
-    return Failure(source, int(float(request[1]) * _UNIT_BYTES[request[2]]) if request else None, error)
+    requested_bytes = _bytes_in(request[1]) if request else None
+    classes = {(each.__module__.partition(".")[0], each.__name__) for each in kind.__mro__}
+    if ("cupy", "OutOfMemoryError") in classes:  # a MemoryError, but of the GPU
+        size_bytes = getattr(error, "_size", None)
+        return Failure("CuPy", size_bytes if isinstance(size_bytes, int) else None, error)
+    if (source := _source_of(text, _SOURCES)) is not None:
+        return Failure(source, requested_bytes, error)
+    if ("torch", "OutOfMemoryError") in classes:  # cudaMallocAsync may say no more than "Allocation on device"
+        return Failure(ALLOCATOR, requested_bytes, error)
+    if (source := _source_of(text, _DOUBTFUL_SOURCES)) is not None:
+        return Failure(source, None, error, only_if_full=True)
+    return Failure("host", None, error) if isinstance(error, MemoryError) else None
+
+
+def _source_of(text: str, signs: dict[str, str]) -> str | None:
+    return next((source for source, sign in signs.items() if re.search(sign, text)), None)
+
+
+def _text(error: BaseException) -> str:
+    """str() would run the job's own code."""
+    return " ".join(arg[:_TEXT_LIMIT] for arg in error.args if isinstance(arg, str))
+
+
+def _bytes_in(size: str) -> int:
+    number = size.rstrip("bytesKMGiEB ")
+    return int(float(number) * _UNIT_BYTES[size[len(number) :].strip()])

@@ -6,12 +6,14 @@ which no training step and no compiled graph runs.
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, Sequence
 
 from rankmem._imports import after_import
 from rankmem._layouts import Coordinates, in_mesh, real_axes
-from rankmem._patching import after_call
+from rankmem._patching import after_call, after_call_in
 
+HOOK = "topology"
 _TRAINERS = ("fsdp", "deepspeed", "mesh", "deepspeed_pipeline", "megatron", "pipelining")  # the later knows better
 _MEGATRON_GROUPS = {
     "pp": "_PIPELINE_MODEL_PARALLEL_GROUP",
@@ -32,19 +34,26 @@ class Frameworks:
 
     def watch(self) -> None:
         after_joining(self._world)
-        after_import("megatron.core.parallel_state", lambda state: _watch_state(state, self._megatron))
-        after_import("vllm.distributed.parallel_state", lambda state: _watch_state(state, self._vllm))
+        after_import(HOOK, "megatron.core.parallel_state", lambda state: _watch_state(state, self._megatron))
+        after_import(HOOK, "vllm.distributed.parallel_state", lambda state: _watch_state(state, self._vllm))
         for module, path, callback in (
             ("torch.distributed.pipelining.stage", "_PipelineStageBase.__init__", self._stage),
-            # Not DeviceMesh.__init__, which every slice of a mesh runs, even in compiled code.
-            ("torch.distributed.device_mesh", "DeviceMesh._setup_world_group_and_device", self._mesh),
-            ("torch.distributed.device_mesh", "DeviceMesh._get_or_create_default_group", self._mesh),  # its old name
-            ("torch.distributed.device_mesh", "DeviceMesh._create_unflatten_mesh", self._unflattened_mesh),
             ("torch.distributed.fsdp._fully_shard._fsdp_init", "_init_default_mesh", self._default_fsdp_mesh),
             ("deepspeed.runtime.pipe.topology", "PipelineParallelGrid.__init__", self._deepspeed_grid),
             ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model", self._deepspeed_engine),
         ):
-            _after(module, path, callback)
+            after_call_in(HOOK, module, path, callback)
+        after_import(HOOK, "torch.distributed.device_mesh", self._watch_meshes)
+
+    def _watch_meshes(self, module: Any) -> None:
+        mesh = module.DeviceMesh
+        if not sys.modules["torch.distributed"].is_available():
+            return  # it is an empty class then
+        # Not DeviceMesh.__init__, which every slice of a mesh runs, even in compiled code.
+        old_name = "_get_or_create_default_group"
+        after_call(HOOK, mesh, old_name if hasattr(mesh, old_name) else "_setup_world_group_and_device", self._mesh)
+        if hasattr(mesh, "_unflatten"):
+            after_call(HOOK, mesh, "_create_unflatten_mesh", self._unflattened_mesh)
 
     def _note(self, source: str, coordinates: Coordinates) -> None:
         self._said[source] = coordinates
@@ -109,20 +118,15 @@ def after_joining(callback: Callable[[int, int], None]) -> None:
 
     def watch(c10d: Any) -> None:
         # The last thing that init_process_group does; wrapping that would put the probe in its warnings and errors.
-        after_call(c10d, "_update_default_pg", joined)
+        after_call(HOOK, c10d, "_update_default_pg", joined)
         if c10d.is_initialized():
             joined(c10d._get_default_group())
 
-    after_import("torch.distributed.distributed_c10d", watch)
-
-
-def _after(module_name: str, path: str, callback: Any) -> None:
-    owner, _, name = path.rpartition(".")
-    after_import(module_name, lambda module: after_call(getattr(module, owner) if owner else module, name, callback))
+    after_import(HOOK, "torch.distributed.distributed_c10d", watch)
 
 
 def _watch_state(state: Any, read: Any) -> None:
-    after_call(state, "initialize_model_parallel", lambda *args, **kwargs: read(state))
+    after_call(HOOK, state, "initialize_model_parallel", lambda *args, **kwargs: read(state))
     read(state)  # attach() may have come late
 
 

@@ -1,21 +1,27 @@
-"""Finds the job's objects by class. Only for the job's own threads, and nothing found may be kept."""
+"""Finds the job's objects by class. Nothing found may be kept.
+
+A search writes to every object, which copies the pages that forked workers share. So it is for a job that is dying.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
-import re
 import sys
-from typing import Any, Container, Iterator
+from typing import Any, Container, Dict, Iterable, Iterator, List
+
+from rankmem._versions import version_of
+
+Found = Dict[str, List[Any]]  # objects, by their kind
 
 # A search takes time and memory in proportion to the heap. A LoRA job on transformers has 1.5 million blocks.
 LARGEST_HEAP_BLOCKS = 20_000_000
 _FROZEN_AT_START = 10_000  # Python may freeze a few objects itself; more, and the job has called gc.freeze()
-_CONTAINER_DEPTH = 3
 _OURS = 2  # references: the list's, and getrefcount's argument
 
 # Classes are looked up, never imported, so one that the job has not loaded is not sought.
-_KINDS = {
+KINDS = {
     "tensor": ["torch.Tensor"],
     "module": ["torch.nn.Module"],
     "optimizer": ["torch.optim.Optimizer"],
@@ -30,19 +36,31 @@ _KINDS = {
 }
 
 
-def search() -> dict[str, list[Any]] | None:
+def search() -> Found | None:
     """The live objects of each kind, or None if the heap is too large to search, or the model is hidden."""
     if sys.getallocatedblocks() > LARGEST_HEAP_BLOCKS:
         return None
-    kinds_of: dict[int, set[str]] = {}
-    for kind, names in _KINDS.items():
-        for each in _with_subclasses([root for root in map(loaded, names) if isinstance(root, type)]):
-            kinds_of.setdefault(id(each), set()).add(kind)
-    found: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
-    for one in _instances(kinds_of):
-        for kind in kinds_of.get(id(type(one)), ()):
-            found[kind].append(one)
+    classes = _with_subclasses([root for kind in KINDS for root in _classes_of(kind)])
+    found = by_kind(_instances(set(map(id, classes))))
     return None if not found["module"] and gc.get_freeze_count() > _FROZEN_AT_START else found
+
+
+def by_kind(objects: Iterable[Any]) -> Found:
+    roots = {kind: set(map(id, _classes_of(kind))) for kind in KINDS}
+    found: Found = {kind: [] for kind in KINDS}
+    lists_of: dict[int, list[list[Any]]] = {}  # by class
+    for one in objects:
+        lists = lists_of.get(id(type(one)))
+        if lists is None:
+            ancestors = set(map(id, type(one).__mro__))
+            lists = lists_of[id(type(one))] = [found[kind] for kind in KINDS if roots[kind] & ancestors]
+        for each in lists:
+            each.append(one)
+    return found
+
+
+def _classes_of(kind: str) -> list[type]:
+    return [root for root in map(loaded, KINDS[kind]) if isinstance(root, type)]
 
 
 def _instances(class_ids: Container[int]) -> list[Any]:
@@ -56,15 +74,23 @@ def _instances(class_ids: Container[int]) -> list[Any]:
     objects, again = itertools.chain.from_iterable(lists), itertools.chain.from_iterable(lists)
     pick = itertools.compress(objects, map(class_ids.__contains__, map(id, map(type, again))))
     drop = map(list.clear, lists)
-    collects = gc.isenabled()
-    gc.disable()  # a collection could run a finalizer, which is Python
     try:
-        return list(itertools.chain(filter(None, fill), pick, filter(None, drop)))
+        with no_collection():  # one could run a finalizer, which is Python
+            return list(itertools.chain(filter(None, fill), pick, filter(None, drop)))
+    finally:
+        for everything in lists:
+            everything.clear()  # it is in a reference cycle
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collects:
             gc.enable()
-        for everything in lists:
-            everything.clear()  # it holds what holds it
 
 
 def only_autograd_holds(torch: Any, tensors: list[Any]) -> set[int]:
@@ -72,7 +98,7 @@ def only_autograd_holds(torch: Any, tensors: list[Any]) -> set[int]:
 
     Since torch 2.10 a tensor's other owners in C++ show as one reference. Before that they cannot be told from the job.
     """
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
+    if version_of(torch) < (2, 10):
         return set()
     counts = list(map(sys.getrefcount, tensors))
     return {id(one) for one, count in zip(tensors, counts) if count == _OURS + 1 and one._use_count() > 1}
@@ -91,22 +117,6 @@ def attributes(owner: Any) -> dict[str, Any]:
     except AttributeError:
         return {}
     return found
-
-
-def tensors_in(value: Any, tensor_class: type, depth: int = _CONTAINER_DEPTH) -> Iterator[Any]:
-    """The tensors that `value` is, or holds in lists, dicts and dataclasses."""
-    kind = type(value)
-    if issubclass(kind, tensor_class):
-        yield value
-    elif depth:
-        if issubclass(kind, dict):
-            members = list(dict.values(value))
-        elif issubclass(kind, (list, tuple)):
-            members = list(value)
-        else:
-            members = list(attributes(value).values()) if hasattr(kind, "__dataclass_fields__") else []
-        for member in members:
-            yield from tensors_in(member, tensor_class, depth - 1)
 
 
 def _with_subclasses(roots: list[type]) -> list[type]:

@@ -3,55 +3,145 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
+import operator
 import os
+import sys
+import traceback
 from typing import Any, Callable
 
-from rankmem import _settings, _snapshot, _topology
+from rankmem import _allocator, _faults, _models, _settings, _snapshot, _steps, _topology
 from rankmem._containment import contained
 from rankmem._frameworks import after_joining
 from rankmem._imports import after_import
-from rankmem._patching import after_call, hide_from_compiler
-from rankmem._rank import Rank
-from rankmem._steps import StepCounter
+from rankmem._patching import after_call, as_hook, before_call, hide_from_compiler
+from rankmem._rank import Rank, Shared
+from rankmem._versions import OLDEST_TORCH, version_of
 
 _rank: Rank
 
 
-def install(torch: Any) -> None:
+def install(torch: Any, is_late: bool) -> None:
     global _rank  # noqa: PLW0603
-    steps = StepCounter(torch, _on_rank(Rank.optimizer_stepped))
-    _rank = Rank(torch, steps)
+    if version_of(torch) < OLDEST_TORCH:
+        torch.cuda._lazy_call(functools.partial(_stand_down, torch.__version__))
+        return
+    steps = _steps.StepCounter(torch, as_hook(_steps.HOOK, _on_rank("optimizer_stepped")))
+    shared = Shared(torch, steps, is_late)
+    _rank = Rank(shared)
 
     def start_afresh() -> None:
         global _rank
         steps.restart()
-        parent, _rank = _rank, Rank(torch, steps)
+        parent, _rank = _rank, Rank(shared)
         parent.abandon()
 
-    def watch_steps(optimizer_module: Any) -> None:
-        hide_from_compiler(torch, steps.after_step)
-        optimizer_module.register_optimizer_step_post_hook(steps.after_step)
-
-    def on_cuda_init() -> None:
-        _on_rank(Rank.cuda_initialised)()
-        observer = _on_rank(Rank.out_of_memory)
-        hide_from_compiler(torch, observer)
-        torch._C._cuda_attach_out_of_memory_observer(observer)
-        _snapshot.record_history_if_asked(torch)
-
-    os.register_at_fork(after_in_child=contained(start_afresh))
-    atexit.register(_on_rank(Rank.exiting))
-    after_call(torch._C, "_cuda_setMemoryFraction", _on_rank(Rank.fraction_set))
-    after_joining(_on_rank(Rank.group_joined))
-    after_import("torch.optim.optimizer", watch_steps)
+    os.register_at_fork(after_in_child=contained("reporter", start_afresh))
+    after_joining(_on_rank("group_joined"))
+    after_import(_steps.HOOK, "torch.optim.optimizer", lambda module: _watch_steps(torch, module, shared))
+    contained("exit", _watch_exits)()
+    contained("oom", _watch_errors)(torch)
+    contained(_allocator.HOOK, _watch_allocator)(torch)
+    shared.main_frame.find()
+    shared.models.watch()
+    shared.graphs.watch()
     _topology.watch_frameworks()
     _settings.watch_checkpointing()
     if torch.cuda.is_initialized():
-        on_cuda_init()
+        _on_cuda_init(torch)
     else:
-        torch.cuda._lazy_call(contained(on_cuda_init))
+        torch.cuda._lazy_call(functools.partial(as_hook(_allocator.HOOK, _on_cuda_init), torch))
 
 
-def _on_rank(method: Callable[..., None]) -> Callable[..., None]:
+def _stand_down(version: str) -> None:
+    oldest = ".".join(map(str, OLDEST_TORCH))
+    line = f"rankmem: torch {version} is older than {oldest}, so the probe stands down; only NVML sees this job\n"
+    if os.environ.get("RANK", "0") == "0":
+        with contextlib.suppress(OSError):
+            os.write(2, line.encode())
+
+
+def _on_cuda_init(torch: Any) -> None:
+    contained(_allocator.HOOK, _rank.cuda_initialised)()
+    contained("oom", _watch_failed_allocations)(torch)
+    contained(_snapshot.HOOK, _snapshot.record_history_if_asked)(torch)
+
+
+def _watch_failed_allocations(torch: Any) -> None:
+    # torch 2.0 calls an observer with the allocator's lock held, and there even waiting for the GIL can deadlock.
+    if version_of(torch) > (2, 0) and _rank.allocators is not None and _rank.allocators.is_native:
+        torch._C._cuda_attach_out_of_memory_observer(as_hook("oom", _on_rank("failures.allocation_failed")))
+        _rank.failures.ooms.has_observer = True
+
+
+def _watch_allocator(torch: Any) -> None:
+    if hasattr(torch._C, "_cuda_getDeviceCount"):  # a build for the CPU has none of these
+        after_call(_allocator.HOOK, torch._C, "_cuda_setMemoryFraction", _on_rank("fraction_set"))
+        after_call(_allocator.HOOK, torch._C, "_cuda_customAllocator", _on_rank("custom_allocator_made"))
+
+
+def _watch_errors(torch: Any) -> None:
+    if issubclass(torch.cuda.OutOfMemoryError, RuntimeError):  # a build for the CPU may have a stand-in
+        after_call("oom", torch.cuda.OutOfMemoryError, "__init__", _on_rank("failures.oom_raised"))
+    after_call("oom", traceback.TracebackException, "__init__", _on_rank("failures.error_shown"))
+
+    def watch_teardown(module: Any) -> None:
+        before_call(_models.HOOK, module.Trainer, "_teardown", _on_rank("failures.tearing_down"))
+
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(_models.HOOK, f"{package}.trainer.trainer", watch_teardown)
+
+
+def _watch_exits() -> None:
+    atexit.register(contained("exit", _on_rank("ending.interpreter_exiting")))
+    before_call("exit", sys, "exit", _on_rank("ending.exit_called"))
+    before_call("exit", os, "_exit", _on_rank("ending.exiting_at_once"))  # how multiprocessing's forked children end
+    if (site := sys.modules.get("_sitebuiltins")) is not None:
+        before_call("exit", site.Quitter, "__call__", lambda quitter, code=None: _rank.ending.exit_called(code))
+
+
+def _watch_steps(torch: Any, module: Any, shared: Shared) -> None:
+    hook = shared.steps.after_step
+    hide_from_compiler(hook)
+    module.register_optimizer_step_post_hook(hook)
+
+    def check() -> None:
+        if hook not in list(module._global_optimizer_post_hooks.values()):
+            _faults.stripped(_steps.HOOK, "it was removed from torch's table")
+            shared.check_hooks = lambda: None
+
+    shared.check_hooks = contained(_steps.HOOK, check)
+    if version_of(torch) < (2, 3):
+        after_import(_steps.HOOK, "torch._dynamo.eval_frame", lambda frames: _outlast_compiler(torch, frames, hook))
+
+
+def _outlast_compiler(torch: Any, frames: Any, hook: Callable[..., None]) -> None:
+    """In torch 2.0 to 2.2, the first use of torch.compile takes the hooks' wrapper off every built-in optimizer.
+
+    Putting torch's own back would set off the job's hooks too, so each gets one that only counts.
+    """
+
+    def with_hook(step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def counted_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = step(optimizer, *args, **kwargs)
+            hook(optimizer, args, kwargs)
+            return result
+
+        hide_from_compiler(counted_step, with_its_calls=False)
+        return counted_step
+
+    def wrap_steps() -> None:
+        for kind in vars(torch.optim).values():
+            if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer:
+                kind.step = with_hook(kind.step)  # type: ignore[attr-defined]
+
+    wrap_once = functools.lru_cache(maxsize=None)(wrap_steps)  # the compiler keeps calling what it was first given
+    after_call(_steps.HOOK, frames.TorchPatcher, "patch", wrap_once)
+
+
+def _on_rank(path: str) -> Callable[..., None]:
     """The Rank is looked up at each call, since a forked child has one of its own."""
-    return contained(lambda *args: method(_rank, *args))
+    method_of = operator.attrgetter(path)
+    return lambda *args, **kwargs: method_of(_rank)(*args, **kwargs)  # noqa: PLW0108

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 
-def after_import(name: str, callback: Callable[[Any], None]) -> None:
-    module = sys.modules.get(name)
+def after_import(hook: str, name: str, callback: Callable[[Any], None]) -> None:
+    callback, module = contained(hook, callback), sys.modules.get(name)
     if module is not None:
-        contained(callback)(module)
+        callback(module)
         return
     _finder.waiting.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
@@ -61,7 +61,7 @@ class _NotifyingLoader:
             drop_own_frame(error)
             raise
         for callback in _finder.waiting.pop(self._spec.name, []):
-            contained(callback)(module)
+            callback(module)
 
 
 _finder = _Finder()

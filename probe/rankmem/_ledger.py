@@ -1,46 +1,94 @@
-"""Gives each storage on a card to the first part that claims it. It reads only what tensors know of themselves."""
+"""Gives each storage on a card to the first part that claims it. It reads only what tensors know of themselves.
+
+A healthy job waits for this, and has thousands of tensors: hand them over in lists, not one by one.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any, Iterator
+from typing import Any, Iterable, NamedTuple
 
-from rankmem._heap import attributes, tensors_in
+from rankmem._heap import attributes
+
+_CONTAINER_DEPTH = 4
+_PLAIN, _WRAPPER, _SEQUENCE, _DICT, _DATACLASS, _OTHER = range(6)
+
+
+class Shard(NamedTuple):
+    device: int  # -1: not on a card
+    size_bytes: int
+    element_bytes: int
+    dtype: Any
+    storage: tuple[int, int]  # its identity, and the elements that it has room for
 
 
 class Ledger:
     def __init__(self, torch: Any) -> None:
         self.bytes_on: dict[int, Counter[str]] = defaultdict(Counter)
-        self._tensor_class = torch.Tensor
-        self._strided = torch.strided
-        self._no_dispatch = torch._C._disabled_torch_dispatch_impl
+        self._torch = torch
         self._claimed: set[int] = set()
+        self._kinds: dict[type, int] = {}
 
-    def claim(self, part: str, holder: Any) -> None:
-        for tensor in self.plain(holder):
-            self.claim_one(part, tensor)
-
-    def claim_one(self, part: str, tensor: Any) -> int:
+    def claim(self, part: str, holder: Any) -> int:
         """Returns the bytes that were not yet claimed."""
-        identity, size_bytes = storage_of(tensor)
-        if not tensor.is_cuda or identity in self._claimed:
-            return 0
-        self._claimed.add(identity)
-        self.bytes_on[tensor.get_device()][part] += size_bytes
-        return size_bytes
+        claimed = self._claimed
+        sizes: dict[int, int] = defaultdict(int)
+        for tensor in self.plain(holder):
+            if tensor.is_cuda:
+                identity, size_bytes = storage_of(tensor)
+                if identity not in claimed:
+                    claimed.add(identity)
+                    sizes[tensor.get_device()] += size_bytes
+        for device, size_bytes in sizes.items():
+            self.bytes_on[device][part] += size_bytes
+        return sum(sizes.values())
 
-    def plain(self, holder: Any) -> Iterator[Any]:
-        """The tensors in `holder` that have memory of their own. A wrapper such as DTensor only pretends to."""
-        for tensor in tensors_in(holder, self._tensor_class):
-            if type(tensor).__torch_dispatch__ is self._no_dispatch:
-                if tensor.layout is self._strided:
-                    yield tensor
-            elif hasattr(type(tensor), "__tensor_flatten__"):
-                yield from self.plain([getattr(tensor, name, None) for name in tensor.__tensor_flatten__()[0]])
+    def plain(self, holder: Any) -> list[Any]:
+        """The tensors with memory of their own that `holder` is, or has in lists, dicts and dataclasses.
 
-    def shards(self, parameter: Any) -> Iterator[Any]:
-        """What this rank keeps of a parameter. ZeRO-3 empties the parameter, and keeps its part beside it."""
-        return self.plain(attributes(parameter).get("ds_tensor", parameter))
+        A wrapper such as DTensor only pretends to have any.
+        """
+        kinds, strided, found, level = self._kinds, self._torch.strided, [], [holder]
+        for _ in range(_CONTAINER_DEPTH + 1):
+            deeper: list[Any] = []
+            for each in level:
+                kind = kinds.get(type(each))
+                if kind is None:
+                    kind = kinds[type(each)] = self._kind_of(type(each))
+                if kind == _PLAIN:
+                    if each.layout is strided:
+                        found.append(each)
+                elif kind == _DICT:
+                    deeper += dict.values(each)
+                elif kind == _SEQUENCE:
+                    deeper += each
+                elif kind == _DATACLASS:
+                    deeper += attributes(each).values()
+                elif kind == _WRAPPER:
+                    found += self.plain([getattr(each, name, None) for name in each.__tensor_flatten__()[0]])
+            if not (level := deeper):
+                break
+        return found
+
+    def shards(self, parameters: Iterable[Any]) -> list[Any]:
+        """What this rank keeps of parameters. ZeRO-3 empties each, and keeps its part beside it."""
+        return self.plain([each.ds_tensor if "ds_tensor" in attributes(each) else each for each in parameters])
+
+    def _kind_of(self, kind: Any) -> int:
+        if issubclass(kind, self._torch.Tensor):
+            if kind.__torch_dispatch__ is self._torch._C._disabled_torch_dispatch_impl:
+                return _PLAIN
+            return _WRAPPER if hasattr(kind, "__tensor_flatten__") else _OTHER
+        if issubclass(kind, (dict, list, tuple)):
+            return _DICT if issubclass(kind, dict) else _SEQUENCE
+        return _DATACLASS if hasattr(kind, "__dataclass_fields__") else _OTHER
+
+
+def shard_of(tensor: Any) -> Shard:
+    element_bytes = tensor.element_size()
+    identity, room_bytes = (0, 0) if tensor.is_meta else storage_of(tensor)
+    storage = identity, room_bytes // element_bytes
+    return Shard(tensor.get_device(), tensor.numel() * element_bytes, element_bytes, tensor.dtype, storage)
 
 
 def storage_of(tensor: Any) -> tuple[int, int]:
@@ -56,5 +104,5 @@ def bytes_of(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2]
+def name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]

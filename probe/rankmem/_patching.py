@@ -2,21 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any, Callable
 
+from rankmem import _faults
 from rankmem._containment import contained, drop_own_frame
+from rankmem._heap import loaded
+from rankmem._imports import after_import
 
 
-def after_call(owner: Any, name: str, callback: Callable[..., None], *, once: bool = False) -> None:
+def after_call(hook: str, owner: Any, name: str, callback: Callable[..., None], *, once: bool = False) -> None:
     """Calls `callback` with the same arguments each time `owner.name` returns, or only the first time."""
+    _wrap(hook, owner, name, None, as_hook(hook, callback), once)
+
+
+def before_call(hook: str, owner: Any, name: str, callback: Callable[..., None]) -> None:
+    _wrap(hook, owner, name, as_hook(hook, callback), None, once=False)
+
+
+def after_call_in(hook: str, module_name: str, path: str, callback: Callable[..., None], *, once: bool = False) -> None:
+    """The same for "function" or "Class.method" of a module, once the job has imported it."""
+    owner, _, name = path.rpartition(".")
+
+    def patch(module: Any) -> None:
+        after_call(hook, getattr(module, owner, None) if owner else module, name, callback, once=once)
+
+    after_import(hook, module_name, patch)
+
+
+def _wrap(hook: str, owner: Any, name: str, before: Any, after: Any, once: bool) -> None:
     original = getattr(owner, name, None)
     if original is None:
+        _faults.missing(hook, name)
         return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if before is not None:
+            before(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -24,18 +47,51 @@ def after_call(owner: Any, name: str, callback: Callable[..., None], *, once: bo
             raise
         if once and getattr(owner, name) is wrapper:  # unless another has wrapped it since
             setattr(owner, name, original)
-        contained(callback)(*args, **kwargs)
+        if after is not None:
+            after(*args, **kwargs)
         return result
 
+    hide_from_compiler(wrapper, with_its_calls=False)
     setattr(owner, name, wrapper)
 
 
-def hide_from_compiler(torch: Any, function: Callable[..., Any]) -> None:
-    """Keeps torch.compile from compiling `function`, or what it calls, when it runs between two graphs."""
-    with contextlib.suppress(Exception):
-        frames = torch._C._dynamo.eval_frame
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        else:
-            frames.skip_code(function.__code__)
+def as_hook(hook: str, work: Callable[..., Any]) -> Callable[..., Any]:
+    """`work` for the job's threads: it raises nothing, and torch.compile takes up none of it."""
+    safely, is_traced = contained(hook, work), tracing_test()
+    set_compiler = getattr(_compiler(), "set_eval_frame", lambda callback: None)
+
+    def uncompiled(*args: Any, **kwargs: Any) -> Any:
+        if is_traced():  # a constant to the compiler, which then traces nothing more
+            return None
+        compiler = set_compiler(None)
+        try:
+            return safely(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    hide_from_compiler(uncompiled)
+    return uncompiled
+
+
+def tracing_test() -> Callable[[], bool]:
+    """torch's function that is true only in code that torch.compile is tracing."""
+    names = ("torch.compiler.is_dynamo_compiling", "torch._utils.is_compiling")
+    return next(filter(None, map(loaded, names)), bool)
+
+
+def hide_from_compiler(function: Callable[..., Any], *, with_its_calls: bool = True) -> None:
+    """Keeps torch.compile from compiling `function` when it runs between two graphs.
+
+    Before torch 2.7 that does not extend to what it calls.
+    """
+    frames = _compiler()
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_its_calls else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+
+
+def _compiler() -> Any:
+    return getattr(getattr(loaded("torch._C"), "_dynamo", None), "eval_frame", None)

@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, Iterator, NamedTuple
 
-from rankmem._ledger import dtype_of
+from rankmem._ledger import name_of
 
 LARGEST_PILES = 3
 COMMON_SHAPE_SHARE = 0.8  # of a group's tensors; the odd ones out are then something else
@@ -66,7 +66,7 @@ def _pile(group: list[Loose], graph_nodes: int) -> Pile:
     sizes = [str(set(axis).pop()) if len(set(axis)) == 1 else "*" for axis in zip(*(one.shape for one in group))]
     size_bytes = sum(one.size_bytes for one in group)
     shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
-    return Pile(len(group), size_bytes, shape, dtype_of(group[0].tensor), graph_nodes)
+    return Pile(len(group), size_bytes, shape, name_of(group[0].tensor.dtype), graph_nodes)
 
 
 def _count_nodes(group: list[Loose], seen: set[Any], deadline: float) -> int:

@@ -1,17 +1,13 @@
-"""What kind of process this is, and how it ends."""
+"""What kind of process this is."""
 
 from __future__ import annotations
 
 import os
 import sys
-import threading
 from typing import Any
-
-from rankmem._containment import contained
 
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "torch._inductor.compile_worker.__main__")
 _LAUNCHER_SCRIPTS = ("torchrun", "accelerate", "deepspeed")
-_LONGEST_CHAIN = 16
 
 
 def _current() -> Any:
@@ -63,60 +59,3 @@ def program() -> str:
     if name == "__main__.py":
         return os.path.basename(os.path.dirname(first))
     return "python" if name in ("", "-c", "-m", "-") else name
-
-
-def uncaught_exceptions() -> list[BaseException]:
-    """The exception that reached the top of the process, if one did, and those that led to it."""
-    return _chain(getattr(sys, "last_value", None))
-
-
-def ending_exceptions() -> list[BaseException]:
-    """The same at exit, when in a child of multiprocessing the exception is still on its way up."""
-    in_flight = sys.exc_info()[1]
-    is_success = in_flight is None or (isinstance(in_flight, SystemExit) and not in_flight.code)
-    return uncaught_exceptions() if is_success else _chain(in_flight)
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while isinstance(error, BaseException) and len(chain) < _LONGEST_CHAIN:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
-
-
-class ExitWatch:
-    """Tells the exit status, which Python keeps from exit handlers, as far as it can be told."""
-
-    def __init__(self) -> None:
-        self._requested: int | None = None
-        self._watching = False
-
-    def watch_sys_exit(self) -> None:
-        """Only an OOM's outcome depends on the status, so sys.exit is left alone until there has been one."""
-        if self._watching:
-            return
-        self._watching = True
-        original = sys.exit
-
-        def exit(status: Any = None) -> Any:
-            if threading.current_thread() is threading.main_thread():  # on another, it ends only that thread
-                self._requested = status if isinstance(status, int) else int(status is not None)
-            original(status)
-
-        sys.exit = exit
-
-    def status(self) -> int | None:
-        if self._requested is not None:
-            return self._requested & 0xFF
-        # A child of multiprocessing runs its finalizers while the exception is still on its way up.
-        in_flight = sys.exc_info()[1]
-        if isinstance(in_flight, SystemExit):
-            return int(bool(in_flight.code))
-        return 1 if in_flight is not None or uncaught_exceptions() else None
-
-
-def at_multiprocessing_exit(callback: Any) -> None:
-    """A forked child of multiprocessing skips atexit, but runs these."""
-    if parent_pid() is not None:
-        sys.modules["multiprocessing.util"].Finalize(None, contained(callback), exitpriority=-1000)

@@ -2,134 +2,136 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
-from rankmem import _errors, _identity, _process, _topology, _wire
+from rankmem import (
+    _allocator,
+    _census,
+    _exit,
+    _faults,
+    _graphs,
+    _identity,
+    _models,
+    _process,
+    _stacks,
+    _topology,
+    _wire,
+)
 from rankmem._allocator import Allocators
-from rankmem._coroner import Coroner
+from rankmem._containment import contained
+from rankmem._ending import Ending
+from rankmem._failures import Failures
+from rankmem._model_size import CENSUS_AFTER_STEPS, LoadedWeights, TrainedModel
+from rankmem._recovery import Progress
 from rankmem._reporter import Reporter
 from rankmem._steps import StepCounter
 
-CENSUS_AFTER_STEPS = 2  # by then every optimizer has its state, also one that steps in parts
-STEP_READ_SECONDS = 0.1  # a reading costs about 60 µs, so fast steps are not all read
+STEP_READ_SECONDS = 0.1  # fast steps are not all read, since a step leaves the processor's caches cold
+
+_read_from_job = contained(_allocator.HOOK, Allocators.read_from_job)
+_update_model = contained(_models.HOOK, TrainedModel.update)
+
+
+class Shared:
+    """What the hooks fill in, and a forked child inherits."""
+
+    def __init__(self, torch: Any, steps: StepCounter, is_late: bool) -> None:
+        self.torch, self.steps = torch, steps
+        self.models = _models.Models(is_late)
+        self.graphs = _graphs.Graphs()
+        self.main_frame = _exit.MainFrame()
+        self.check_hooks: Callable[[], None] = lambda: None
 
 
 class Rank:
-    def __init__(self, torch: Any, steps: StepCounter) -> None:
-        self._torch = torch
+    def __init__(self, shared: Shared) -> None:
+        self.shared, self._torch, self._steps = shared, shared.torch, shared.steps
         self._pid = os.getpid()
-        self._id = os.urandom(8).hex()
-        self._steps = steps
-        self._coroner = Coroner(torch, self._steps, f"{socket.gethostname()}-{self._pid}")
-        self._exit = _process.ExitWatch()
+        self.id = os.urandom(8).hex()
+        self.allocators: Allocators | None = None
+        self.failures = Failures(self)
+        self.ending = Ending(self)
+        self._trained = TrainedModel(self._torch, shared.models)
+        self._loaded = LoadedWeights(self._torch, shared.models)
         self._starting = threading.Lock()
-        self._reporter: Reporter | None = None
-        self._allocators: Allocators | None = None
-        self._group: tuple[int, int] | None = None
+        self.reporter: Reporter | None = None
+        self.group: tuple[int, int] | None = None
         self._next_step_read = 0.0
         self._last_seen = 0.0, 0  # when a step was last more than counted, and which
-        self._has_tried_census = False
-        self._census: bytes | None = None
-        self._oom_count = self._sampled_steps = 0
-        self._last_oom: _wire.Oom | None = None
-        self._uncaught_id: int | None = None  # of the last exception that was looked at, which must not be kept
-        self._gone = False
+        self.census: _census.Census | None = None
+        self._sampled = Progress(0.0, 0.0, 0, 0, 0, 0)
 
     # On the job's threads.
 
     def cuda_initialised(self) -> None:
         try:
-            self._allocators = Allocators(self._torch)  # raises under a pluggable allocator; NVML still sees the rank
+            self.allocators = Allocators(self._torch)
+            self.shared.graphs.read = self.allocators.read_all
         finally:
             self._steps.only_counts = False
             self._start()
 
     def group_joined(self, rank: int, size: int) -> None:
-        self._group = rank, size
+        self.group = rank, size
         self._start()
 
     def fraction_set(self, fraction: float, device: int) -> None:
-        if self._allocators is not None:
-            self._allocators.fractions[device] = fraction
+        if self.allocators is not None:
+            self.allocators.fractions[device] = fraction
 
-    def optimizer_stepped(self) -> None:
+    def custom_allocator_made(self, *args: Any) -> None:
+        Allocators.has_custom_allocator = True
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
         """Steps too fast for all to be read are then only counted, until the probe's thread next looks."""
         now, steps = time.monotonic(), self._steps.count
         (seen_at, seen_steps), self._last_seen = self._last_seen, (now, steps)
         is_warm = steps >= CENSUS_AFTER_STEPS
         self._steps.only_counts = is_warm and now - seen_at < STEP_READ_SECONDS * (steps - seen_steps)
-        if now >= self._next_step_read:
+        self._trained.note(optimizer)
+        if now >= self._next_step_read or self._trained.wants_first_census(steps):
             self._next_step_read = now + STEP_READ_SECONDS
             self._start()
-            if self._allocators is not None:
-                self._allocators.read_from_job(at_step_end=True)
-        if is_warm and not self._has_tried_census and self._allocators is not None:
-            self._take_census()
+            if self.allocators is not None:
+                self._read_step_end(self.allocators, steps)
 
-    def out_of_memory(self, device: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
-        if self._allocators is None or self._reporter is None:
-            return
-        self._oom_count += 1
-        total_bytes = self._allocators.totals_bytes[device]
-        oom = _wire.Oom(
-            id=f"{self._id}-{self._oom_count}",
-            at=time.time(),
-            steps=self._steps.count,
-            requested_bytes=requested_bytes,
-            free_bytes=free_bytes,
-            total_bytes=total_bytes,
-            cap_bytes=limit_bytes if limit_bytes < total_bytes else None,
-            reading=self._allocators.read(device),
-        )
-        self._last_oom = self._coroner.examine(self._coroner.locate(oom))
-        self._exit.watch_sys_exit()
-        self._reporter.deliver(_wire.oom(self._last_oom))
-
-    def exiting(self) -> None:
-        if self._reporter is None or self._gone or os.getpid() != self._pid:
-            return
-        self._gone = True
-        try:
-            with contextlib.suppress(Exception):  # after a CUDA error, other backends raise
-                if self._allocators is not None:
-                    self._allocators.read_from_job(at_step_end=False)
-            self._report_escape(_process.ending_exceptions())
-            self._examine_escape()
-        finally:
-            goodbye = _wire.goodbye(self._exit.status())
-            self._reporter.deliver(goodbye)
-            self._reporter.stop()
-            if self._last_oom is not None:
-                with contextlib.suppress(Exception):
-                    self._reporter.leave_last_words(_wire.oom(self._last_oom), goodbye)
-
-    def abandon(self) -> None:
-        if self._reporter is not None:
-            self._reporter.abandon()
-
-    def _take_census(self) -> None:
-        self._has_tried_census = True
-        census = self._coroner.census_in_health()
-        if census is not None and self._reporter is not None:
-            self._census = _wire.census(census)
-            self._reporter.post(self._census)
-
-    def _examine_escape(self) -> None:
-        """An OOM that went without a census gets one now, while its traceback still holds the job's tensors."""
-        oom = self._last_oom
-        if oom and oom.escaped and oom.steps == self._steps.count and not oom.census and self._reporter is not None:
-            self._last_oom = self._coroner.examine(oom, last_chance=True)
-            self._reporter.post(_wire.oom(self._last_oom))
+    def _read_step_end(self, allocators: Allocators, steps: int) -> None:
+        readings = _read_from_job(allocators) or []
+        floors = {reading.device: reading.allocated_bytes for reading in readings}
+        _update_model(self._trained, steps, floors)
+        allocators.hand_over(readings, self._trained.sizes)
+        if self._trained.census is not self.census and self._trained.census and self.reporter is not None:
+            self.census = self._trained.census
+            self.reporter.post(_wire.census(self.census))
 
     def _start(self) -> None:
-        if self._reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
-            self._reporter = Reporter(self)
-            _process.at_multiprocessing_exit(self.exiting)
+        if self.reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
+            self.shared.main_frame.find()
+            self.reporter = Reporter(self)
+
+    def abandon(self) -> None:
+        if self.reporter is not None:
+            self.reporter.abandon()
+
+    # On any thread.
+
+    def is_reported(self) -> bool:
+        return self.reporter is not None and not self.ending.has_begun and os.getpid() == self._pid
+
+    def progress(self) -> Progress:
+        readings = self.allocators.read_all() if self.allocators else []
+        return Progress(
+            seconds=time.monotonic(),
+            cpu_seconds=time.process_time(),
+            steps=self._steps.count,
+            replays=self.shared.graphs.replays,
+            allocated_bytes=sum(reading.allocated_turnover_bytes or 0 for reading in readings),
+            allocations=sum(reading.allocations or 0 for reading in readings),
+        )
 
     # On the probe's thread.
 
@@ -141,10 +143,10 @@ class Rank:
             host=socket.gethostname(),
             family=str(_process.parent_pid() or self._pid),
             spawn_index=_process.spawn_index(),
-            group=self._group,
+            group=self.group,
         )
         return _wire.identity(
-            self._id,
+            self.id,
             _identity.resolve(env, process),
             _topology.coordinates(),
             run_id=env.get("RANKMEM_RUN_ID", ""),
@@ -157,58 +159,46 @@ class Rank:
 
     def look(self) -> None:
         self._steps.only_counts = False
-        if self._allocators is not None:
-            self._allocators.fold(look_for_new_cards=False)
-        self._report_escape(_process.uncaught_exceptions())
+        if self.allocators is not None:
+            self.allocators.fold(look_for_new_cards=False)
+        if not self.ending.has_begun:
+            contained("oom", self.failures.ooms.look)()
 
     def sample(self) -> bytes:
-        allocators = self._allocators
+        allocators, graphs = self.allocators, self.shared.graphs
+        self.shared.check_hooks()
         if allocators is None:
-            return _wire.sample(self._steps.count, None)
+            return _wire.sample(self._steps.count, None, faults=_faults.listed())
         allocators.fold(look_for_new_cards=True)
-        steps = self._steps.count
-        paused, self._sampled_steps = steps == self._sampled_steps, steps
-        message = _wire.sample(steps, allocators, _process.written_bytes() if paused else None)
+        contained(_allocator.HOOK, allocators.mark_trials)()
+        before, now = self._sampled, self.progress()
+        self._sampled, paused = now, now.steps == before.steps
+        if paused and not self.ending.has_begun:
+            contained(_models.HOOK, self._look_into_pause)(allocators)
+            if not now.shows_work_since(before):
+                contained("oom", self.failures.ooms.look)(is_idle=True)
+        for device, window in allocators.windows.items():
+            window.graph_pool_bytes = contained(_graphs.HOOK, graphs.pool_bytes)(device)
+        written_bytes = _process.written_bytes() if paused else None
+        message = _wire.sample(now.steps, allocators, written_bytes, graphs.replays or None, _faults.listed())
         for window in allocators.windows.values():
             window.restart()
         self._next_step_read = 0.0  # a sample with no step's end is taken for a pause
         self._steps.only_counts = False
         return message
 
+    def _look_into_pause(self, allocators: Allocators) -> None:
+        """Memory that rises with no step, past what steps have needed, may be only weights or one slow pass."""
+        windows = allocators.windows
+        if any(window.high_bytes > window.stepped_peak_bytes for window in windows.values()):
+            floors = {device: (window.low or window.latest).allocated_bytes for device, window in windows.items()}
+            in_same_pass, weights = _stacks.is_in_same_pass(), self._loaded.update(floors)
+            for device, window in windows.items():
+                window.in_same_pass, window.weights_bytes = in_same_pass, weights.get(device, 0)
+
     def reconnected(self) -> None:
         # A restarted agent has forgotten the census, and an OOM whose outcome was still open.
-        oom, reporter = self._last_oom, self._reporter
-        if reporter is not None and self._census is not None:
-            reporter.post(self._census)
-        if reporter is not None and oom is not None and oom.steps == self._steps.count:
-            reporter.post(_wire.oom(oom))
-
-    # On either.
-
-    def _report_escape(self, chain: list[BaseException]) -> None:
-        """Python notes an uncaught exception in sys.last_value, so the job's excepthook is left alone."""
-        if not chain or id(chain[0]) == self._uncaught_id or self._reporter is None:
-            return
-        failure, oom = _errors.find(chain), self._last_oom
-        if failure is not None:
-            was_observed = failure.source == _errors.ALLOCATOR and oom is not None and oom.steps == self._steps.count
-            self._last_oom = oom._replace(escaped=True) if oom and was_observed else self._unobserved(failure)
-            self._reporter.post(_wire.oom(self._last_oom))
-        self._uncaught_id = id(chain[0])
-
-    def _unobserved(self, failure: _errors.Failure) -> _wire.Oom:
-        uuids: list[str] = []
-        if self._allocators is not None and failure.source not in _errors.HOST_SOURCES:
-            # With no card in use, it is the context itself that did not fit.
-            uuids = [self._allocators.uuids[device] for device in list(self._allocators.windows)]
-            uuids = uuids or self._allocators.uuids
-        oom = _wire.Oom(
-            id=f"{self._id}-{self._oom_count}-{id(failure.error):x}",  # the same, if both threads get here
-            at=time.time(),
-            steps=self._steps.count,
-            requested_bytes=failure.requested_bytes,
-            escaped=True,
-            source=failure.source,
-            gpu_uuids=tuple(uuids),
-        )
-        return self._coroner.locate_error(oom, failure.error)
+        if self.reporter is not None and self.census is not None:
+            self.reporter.post(_wire.census(self.census))
+        if (oom := self.failures.ooms.open_oom()) is not None:
+            self.failures.tell(oom)

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from typing import Protocol
 
-from rankmem import _last_words, _risk, _wire
+from rankmem import _faults, _last_words, _risk, _wire
 from rankmem._transport import Stream
 
 DEFAULT_SOCKET = "/run/rankmem/agent.sock"
@@ -60,7 +60,6 @@ class Reporter:
         self._posted: deque[_Parcel] = deque(maxlen=UNACKNOWLEDGED_LIMIT)  # from the job's threads
         self._parcels: deque[_Parcel] = deque(maxlen=UNACKNOWLEDGED_LIMIT)
         self._retry_at = self._refused_until = 0.0
-        self._patient = True
         self._stopping = False
         self._chance = random.Random()  # our own, so that the job's seeded one is left alone
         self._bell, self._bell_push = socket.socketpair()
@@ -76,10 +75,8 @@ class Reporter:
         return parcel.settled
 
     def deliver(self, message: bytes) -> None:
-        """The probe's one wait. grpcio drops unread messages when a peer closes, so the process must not die yet."""
-        settled = self.post(message)
-        if self._patient:
-            self._patient = settled.wait(ACK_WAIT_SECONDS)
+        """The probe's one wait, at exit: grpcio drops unread messages when a peer closes."""
+        self.post(message).wait(ACK_WAIT_SECONDS)
 
     def stop(self) -> None:
         """The thread must be out of torch before the interpreter goes. The socket stays open until the process does."""
@@ -111,7 +108,9 @@ class Reporter:
             last_turn = self._stopping
             try:
                 self._turn(agent_stirred)
-            except Exception:
+            except Exception as error:
+                if not isinstance(error, OSError):  # that is an agent that is away
+                    _faults.failing("reporter", error)
                 self._disconnect()
             if last_turn:
                 return
@@ -122,6 +121,7 @@ class Reporter:
 
     def _turn(self, agent_stirred: bool) -> None:
         """Each system call hands the GIL to the job and takes it back, which costs both. So a quiet turn makes none."""
+        self._subject.look()
         posted = [self._posted.popleft() for _ in range(len(self._posted))]
         self._parcels.extend(posted)
         now = time.monotonic()
@@ -134,8 +134,6 @@ class Reporter:
         unsent = [parcel for parcel in self._parcels if not parcel.sent]
         if unsent or (polled and not self._stream.congested):
             self._send_state(self._stream)
-        else:
-            self._subject.look()
         for parcel in unsent:
             self._stream.send(parcel.message)
             parcel.sent = True

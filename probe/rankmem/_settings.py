@@ -7,9 +7,8 @@ from typing import Any, Iterable, NamedTuple
 
 from rankmem._allocator import settings_in_environment
 from rankmem._heap import attributes, loaded
-from rankmem._imports import after_import
-from rankmem._ledger import bytes_of, dtype_of
-from rankmem._patching import after_call
+from rankmem._ledger import Shard, name_of
+from rankmem._patching import after_call_in
 
 _SHARDING_OPTIMIZERS = ("ZeroRedundancyOptimizer", "DistributedFusedAdam")
 _checkpointed = False
@@ -41,7 +40,7 @@ def watch_checkpointing() -> None:
         global _checkpointed  # noqa: PLW0603
         _checkpointed = True
 
-    after_import("torch.utils.checkpoint", lambda module: after_call(module, "_get_autocast_kwargs", note, once=True))
+    after_call_in("settings", "torch.utils.checkpoint", "_get_autocast_kwargs", note, once=True)
 
 
 def _allocator_settings(torch: Any) -> str:
@@ -51,12 +50,12 @@ def _allocator_settings(torch: Any) -> str:
 
 
 def read(
-    torch: Any, found: dict[str, list[Any]], optimizers: list[Any], weights: list[Any], trainable: list[Any]
+    torch: Any, found: dict[str, list[Any]], optimizers: list[Any], weights: list[Shard], trainable: list[Shard]
 ) -> Settings:
     settings = Settings(
         ddp=bool(found["ddp"]),
         gradient_checkpointing=_checkpoints(found["module"]),
-        quantized=any(tensor.element_size() == 1 for tensor in weights),
+        quantized=any(shard.element_bytes == 1 for shard in weights),
         weights_dtype=_main_dtype(weights),
         trainable_dtype=_main_dtype(trainable),
         optimizer=", ".join(sorted({type(optimizer).__name__ for optimizer in optimizers})) or None,
@@ -106,8 +105,8 @@ def _checkpoints(modules: list[Any]) -> bool | None:
     return None if compiled or own_way or not modules else False
 
 
-def _main_dtype(tensors: Iterable[Any]) -> str | None:
-    sizes: Counter[str] = Counter()
-    for tensor in tensors:
-        sizes[dtype_of(tensor)] += bytes_of(tensor)
-    return sizes.most_common(1)[0][0] if sizes else None
+def _main_dtype(shards: Iterable[Shard]) -> str | None:
+    sizes: Counter[Any] = Counter()
+    for shard in shards:
+        sizes[shard.dtype] += shard.size_bytes
+    return name_of(sizes.most_common(1)[0][0]) if sizes else None

@@ -1,12 +1,19 @@
-"""The allocator's own list of its blocks: the largest free one, and on request a file for PyTorch's memory viewer."""
+"""On request, the allocator's own list of its blocks, in a file for PyTorch's memory viewer.
+
+torch makes that list under the allocator's lock, with the GIL held. So it is asked only of a job that is dying.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pickle
+import socket
 from typing import Any
 
+from rankmem._versions import version_of
+
+HOOK = "snapshot"
 FOLDER_VARIABLE = "RANKMEM_SNAPSHOT_DIR"
 HISTORY_ENTRIES = 20_000
 BLOCKS_LIMIT = 100_000  # listing them builds a dict for each, under the GIL
@@ -14,35 +21,31 @@ FILE_LIMIT_BYTES = 64 << 20
 
 
 def record_history_if_asked(torch: Any) -> None:
-    if os.environ.get(FOLDER_VARIABLE) and not torch._C._cuda_isHistoryEnabled():  # else the job has its own
+    if not os.environ.get(FOLDER_VARIABLE):
+        return
+    if version_of(torch) == (2, 0):
+        torch.cuda.memory._record_memory_history(
+            True, trace_alloc_max_entries=HISTORY_ENTRIES, trace_alloc_record_context=True
+        )
+    elif not torch._C._cuda_isHistoryEnabled():  # else the job has its own
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY_ENTRIES)
 
 
-def largest_free_bytes(torch: Any, device: int) -> int | None:
-    if not _few_blocks(torch):
-        return None
-    try:
-        segments = torch.cuda.memory_snapshot(include_traces=False)
-    except TypeError:  # older versions always copy the history, which the job may have left unbounded
-        if torch._C._cuda_isHistoryEnabled() and not os.environ.get(FOLDER_VARIABLE):
-            return None
-        segments = torch.cuda.memory_snapshot()
-    blocks = (block for segment in segments if segment["device"] == device for block in segment["blocks"])
-    return max((int(block["size"]) for block in blocks if block["state"] == "inactive"), default=0)
-
-
-def write_if_asked(torch: Any, name: str) -> str:
-    """Returns the file's path, or "" if there is none. A process has one file, which holds its latest snapshot."""
+def write_if_asked(torch: Any, device: int | None) -> tuple[str, int | None] | None:
+    """Returns the file's path, and the largest free block on `device`. A process has one file, with its latest."""
     folder = os.environ.get(FOLDER_VARIABLE)
     if not folder or not _few_blocks(torch):
-        return ""
+        return None
+    path = os.path.abspath(os.path.join(folder, f"oom-{socket.gethostname()}-{os.getpid()}.pickle"))
     snapshot = torch.cuda.memory._snapshot()
+    blocks = (block for segment in snapshot["segments"] if segment["device"] == device for block in segment["blocks"])
+    largest_free_bytes = max((int(block["size"]) for block in blocks if block["state"] == "inactive"), default=0)
     for entries in (HISTORY_ENTRIES, HISTORY_ENTRIES // 10, 1):
         snapshot["device_traces"] = [trace[-entries:] for trace in snapshot["device_traces"]]
         data = pickle.dumps(snapshot)
         if len(data) <= FILE_LIMIT_BYTES:
-            return _write(os.path.abspath(os.path.join(folder, f"oom-{name}.pickle")), data)
-    return ""
+            return _write(path, data), None if device is None else largest_free_bytes
+    return None
 
 
 def _write(path: str, data: bytes) -> str:

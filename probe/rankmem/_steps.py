@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable
 
-from rankmem._containment import contained
+from rankmem._patching import as_hook
 
+HOOK = "steps"
 _FRAMES_BETWEEN_NESTED_STEPS = 8
 
 
@@ -24,12 +25,14 @@ class StepCounter:
 
     __slots__ = (
         *("count", "only_counts", "_tell", "_is_compiling", "_is_traced", "_autograd_position"),
-        *("_position", "_known", "_stepped", "_alone", "_nests"),
+        *("_position", "_known", "_stepped", "_alone", "_nests", "_note_safely", "_wrappers"),
     )
 
-    def __init__(self, torch: Any, tell: Callable[[], None]) -> None:
-        """`tell` must not raise."""
+    def __init__(self, torch: Any, tell: Callable[[Any], None]) -> None:
+        """`tell` is given the optimizer, and must not raise."""
         self._tell = tell
+        self._note_safely = as_hook(HOOK, self._note_unusual_call)
+        self._wrappers: set[CodeType] = set()
         compiler = getattr(torch, "compiler", None)
         in_older_torch = getattr(getattr(torch, "_utils", None), "is_compiling", lambda: False)
         self._is_compiling = getattr(compiler, "is_compiling", in_older_torch)
@@ -62,15 +65,15 @@ class StepCounter:
             self._position = position
             self.count += 1
             if not self.only_counts:
-                self._tell()
+                self._tell(optimizer)
         elif not self._is_compiling():
-            self._note_unusual_call(optimizer, position, sys._getframe(1))
-            self._tell()
+            self._note_safely(optimizer, position, sys._getframe(1))
+            self._tell(optimizer)
 
-    @contained
     def _note_unusual_call(self, optimizer: Any, position: int, wrapper: FrameType) -> None:
-        """`wrapper` is the frame of torch's wrapper round Optimizer.step."""
-        if _inside_another_step(wrapper):
+        """`wrapper` is the frame of the wrapper round Optimizer.step."""
+        self._wrappers.add(wrapper.f_code)
+        if _inside_another_step(wrapper, self._wrappers):
             self._alone, self._nests = 0, True
             return
         after_forward, self._position = position != self._position, position
@@ -99,12 +102,12 @@ def _first_parameter(optimizer: Any) -> int:
     return 0
 
 
-def _inside_another_step(wrapper: FrameType) -> bool:
-    code, frame = wrapper.f_code, wrapper.f_back
+def _inside_another_step(wrapper: FrameType, wrappers: set[CodeType]) -> bool:
+    frame = wrapper.f_back
     for _ in range(_FRAMES_BETWEEN_NESTED_STEPS):
         if frame is None:
             return False
-        if frame.f_code is code:
+        if frame.f_code in wrappers:
             return True
         frame = frame.f_back
     return False

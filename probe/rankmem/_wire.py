@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Sequence
 
+from rankmem import _recovery
 from rankmem._risk import Risk
 
 if TYPE_CHECKING:
-    from rankmem._allocator import Allocators, Reading
+    from rankmem._allocator import Allocators
     from rankmem._census import Census, Parts
+    from rankmem._counters import Reading
     from rankmem._identity import Place
     from rankmem._settings import Settings
-    from rankmem._site import Call
+    from rankmem._stacks import Call
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _TEXT_LIMIT = 200  # characters
+_RECOVERIES = {_recovery.HANDLED: 1, _recovery.WENT_ON: 2}
 
 
 class Oom(NamedTuple):
@@ -27,7 +30,10 @@ class Oom(NamedTuple):
     total_bytes: int | None = None
     cap_bytes: int | None = None
     reading: Reading | None = None
-    escaped: bool = False
+    device: int | None = None
+    state: str = _recovery.PENDING
+    unlisted: int = 0
+    only_if_full: bool = False
     source: str = ""
     gpu_uuids: tuple[str, ...] = ()
     phase: str = ""
@@ -82,9 +88,16 @@ def identity(
     )
 
 
-def sample(steps: int, allocators: Allocators | None, written_bytes: int | None = None) -> bytes:
+def sample(
+    steps: int,
+    allocators: Allocators | None,
+    written_bytes: int | None = None,
+    graph_replays: int | None = None,
+    faults: Sequence[tuple[str, str, int, str]] = (),
+) -> bytes:
     cards = [_allocator(allocators, device) for device in allocators.windows] if allocators else []
-    return _nested(2, _uint(1, steps), *cards, _uint(3, written_bytes))
+    listed = (_nested(5, *_in_order(fault)) for fault in faults)
+    return _nested(2, _uint(1, steps), *cards, _uint(3, written_bytes), _uint(4, graph_replays), *listed)
 
 
 def _allocator(allocators: Allocators, device: int) -> bytes:
@@ -105,15 +118,20 @@ def _allocator(allocators: Allocators, device: int) -> bytes:
         _uint(11, latest.reserved_turnover_bytes),
         _uint(12, window.new_peak_bytes),
         _uint(13, window.high_bytes if window.low else None),
-        _level(14, window.low),
-        _level(15, window.step_end),
+        _level(14, window.low, window.weights_bytes),
+        _level(15, window.step_end, window.step_model_bytes),
         _uint(16, latest.allocations),
         _uint(17, latest.frees),
+        _uint(18, window.graph_pool_bytes),
+        _uint(19, window.in_same_pass or None),
+        _uint(20, window.after_trial or None),
     )
 
 
-def _level(field: int, reading: Reading | None) -> bytes:
-    return _nested(field, _uint(1, reading.allocated_bytes), _uint(2, reading.stranded_bytes)) if reading else b""
+def _level(field: int, reading: Reading | None, model_bytes: int | None) -> bytes:
+    return (
+        _nested(field, *_in_order((reading.allocated_bytes, reading.stranded_bytes, model_bytes))) if reading else b""
+    )
 
 
 def oom(event: Oom) -> bytes:
@@ -123,8 +141,8 @@ def oom(event: Oom) -> bytes:
         _text(1, event.id),
         _key(2, _FIXED64) + struct.pack("<d", event.at),
         _uint(3, event.steps),
-        _uint(4, event.escaped),
-        _uint(5, reading.device if reading else None),
+        _uint(4, event.state == _recovery.FATAL),
+        _uint(5, event.device),
         _uint(6, event.requested_bytes),
         _uint(7, event.free_bytes),
         _uint(8, event.total_bytes),
@@ -139,6 +157,9 @@ def oom(event: Oom) -> bytes:
         census(event.census, field=17) if event.census else b"",
         _uint(18, event.largest_free_bytes),
         _path(19, event.snapshot),
+        _uint(20, _RECOVERIES.get(event.state)),
+        _uint(21, event.unlisted or None),
+        _uint(22, event.only_if_full or None),
     )
 
 
@@ -158,7 +179,7 @@ def _parts(parts: Parts) -> bytes:
     return _nested(2, *_in_order(parts[:-1]), *(_nested(9, *_in_order(pile)) for pile in parts.piles))
 
 
-def _in_order(values: Settings | tuple[int | str, ...]) -> list[bytes]:
+def _in_order(values: Settings | tuple[int | str | None, ...]) -> list[bytes]:
     """For a tuple whose members are its message's fields, from 1 on."""
     numbered = enumerate(values, 1)
     return [_text(field, value) if isinstance(value, str) else _uint(field, value) for field, value in numbered]

@@ -36,9 +36,5 @@ def test_not_once_the_floor_under_it_is_gone():
     assert after({"low": Level(75)}, lambda second: {}) == 25
 
 
-def test_not_if_it_came_with_an_oom_that_was_caught():
-    assert after({"ooms": 1}, lambda second: {"ooms": 1}, seconds=3) == 20
-
-
 def test_a_counter_that_other_code_resets_gives_the_highest_lately():
     assert after({}, lambda second: {"new_peak_bytes": 50 if second % 7 == 0 else 25}) == 50

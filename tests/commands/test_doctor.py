@@ -202,7 +202,7 @@ def test_the_torch_in_a_given_python(tmp_path, torch, faults, status, words):
     files = {
         "python": f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {PYTHON} -S "$1" "import rankmem; $2"\n',
         "rankmem/__init__.py": "_attached = True",
-        "rankmem/_hooks.py": "OLDEST_TORCH = (2, 0)",
+        "rankmem/_versions.py": "OLDEST_TORCH = (2, 0)",
         "rankmem/_faults.py": f"def listed(): return {faults!r}",
         **({"torch.py": torch} if torch else {}),
     }

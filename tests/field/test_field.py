@@ -12,7 +12,7 @@ from scenarios.scorecard import LEAD_SECONDS
 from support.host import RANKMEM, command_of
 from support.programs import require, require_root
 
-TOPICS = ("harm", "paging", "stacks")
+TOPICS = ("harm", "paging", "stacks", "variants")
 # NVML lists the host's PIDs, which match none in the container.
 CONTAINER = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "env", "GPUSIM_PID_OFFSET=1846000")
 

@@ -70,8 +70,8 @@ def test_a_leak(nursery):
     assert just_before["held_bytes"] - fixed["held_bytes"] == stated(advice)
 
 
-def test_fragmentation(nursery):
-    oom = nursery.start("oom_fixable.fragment").oom()
+def test_fragmentation(nursery, tmp_path):
+    oom = nursery.start("oom_fixable.fragment", {"RANKMEM_SNAPSHOT_DIR": str(tmp_path)}).oom()
     name, value = re.search(r"Set (\w+)=(\S+),", first_advice(oom, "fragmentation")).groups()
     assert oom["largest_free_bytes"] == pytest.approx(0.275 * oom["total_bytes"], rel=0.02)
 

@@ -68,17 +68,17 @@ def test_another_error_is_no_oom(nursery):
     assert (job["ooms"], job["alerts"]) == ([], [])
 
 
-def test_caught_ooms_get_one_census_keep_no_tensor_and_page_no_one(nursery):
+def test_caught_ooms_search_no_heap_keep_no_tensor_and_page_no_one(nursery):
     forked = nursery.start("oom_places.catches", times=12, then_dies=False)
-    assert forked.result() == {"searches": 1, "alive": 0}
+    assert forked.result() == {"searches": 0, "alive": 0}
     assert (forked.job()["caught_ooms"], pages(forked.job())) == (12, [])
 
 
-def test_neither_census_keeps_a_tensor_alive(nursery):
+def test_neither_the_census_nor_a_caught_oom_keeps_a_tensor_alive(nursery):
     forked = nursery.start("oom_places.lets_go")
     assert forked.result() == [0, 0]
     [oom] = forked.job()["ooms"]
-    assert (oom["phase"], bool(oom["account"]["weights_bytes"])) == ("backward", True)
+    assert (oom["phase"], oom["outcome"]) == ("backward", "caught")
 
 
 def test_the_compiler_takes_up_nothing_of_the_probes(nursery):
@@ -95,7 +95,7 @@ def test_the_compiler_takes_up_nothing_of_the_probes(nursery):
 
 def test_a_model_hidden_by_gc_freeze_is_not_passed_off_as_activations(nursery):
     oom = nursery.start("oom_places.frozen").oom()
-    assert oom["account"]["tensors_bytes"] == oom["allocated_bytes"]
+    assert oom["account"]["weights_bytes"] == 4 * 4096**2
 
 
 def test_the_fatal_oom_after_caught_ones_still_gets_a_census(nursery):
@@ -106,7 +106,7 @@ def test_the_fatal_oom_after_caught_ones_still_gets_a_census(nursery):
 def test_the_census_runs_none_of_the_jobs_code_and_allocates_nothing(nursery):
     forked = nursery.start("oom_places.under_modes")
     assert forked.result() == {"seen": ["empty", "empty.memory_format"], "allocations": 0}
-    assert forked.job()["ooms"][0]["account"]["weights_bytes"] == 4 * 4096**2
+    assert forked.oom()["account"]["weights_bytes"] == 4 * 4096**2
 
 
 def test_a_leak_of_graphs_is_traced_to_the_losses_that_hold_them(nursery):

@@ -36,7 +36,6 @@ def fates(host, collector):
         ("wrapped", 1, "fatal"),
         ("sys_exit_1", 1, "fatal"),
         ("os_exit_1", 1, "fatal"),
-        ("killed", -9, "fatal"),
         ("exit_0", 0, "caught"),
         ("went_on", 1, "caught"),
     ],
@@ -50,6 +49,15 @@ def test_an_oom_is_fatal_or_caught_by_what_follows_it(collector, fates, fate, st
     assert [(oom["outcome"], oom["requested_bytes"]) for oom in job["ooms"]] == [(outcome, 1 << 42)]
     assert [alert["name"] for alert in job["alerts"]].count("OutOfMemory") == (outcome == "fatal")
     assert job["ooms"][0]["gpu_uuid"].startswith("GPU-")
+
+
+def test_a_rank_that_is_killed_while_it_handles_an_oom_has_died_of_it(collector, fates):
+    fates.begin_and_pause("killed")
+    fates.go_on()
+    job_when(collector, lambda job: outcomes(job) == ["pending"], "killed")
+    fates.go_on()
+    assert fates.status("killed") == -9
+    assert outcomes(job_when(collector, has_ended, "killed")) == ["fatal"]
 
 
 def test_an_oom_on_the_very_first_allocation_is_seen(collector, fates):

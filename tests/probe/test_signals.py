@@ -33,7 +33,7 @@ from rankmem._reporter import Reporter
 
 threading.Thread.start = threading.Thread.run
 del select.poll
-Reporter(types.SimpleNamespace(identity=lambda: None))
+Reporter(types.SimpleNamespace(identity=lambda: None, look=lambda: None))
 print(len(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
 """
 
@@ -54,9 +54,9 @@ def test_what_the_jobs_handler_raises_in_the_middle_of_a_hook_reaches_the_job(ha
 
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        assert contained(fail)() is None
+        assert contained("test", fail)() is None
         with pytest.raises(TimeoutError):
-            contained(contained(signal.raise_signal))(signal.SIGUSR1)
+            contained("test", contained("test", signal.raise_signal))(signal.SIGUSR1)
     finally:
         signal.signal(signal.SIGUSR1, before)
 

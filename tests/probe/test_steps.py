@@ -4,8 +4,8 @@ import json
 import runpy
 from types import SimpleNamespace
 
-from rankmem import _census, _rank
-from rankmem._allocator import Allocators
+from rankmem import _rank
+from rankmem._model_size import TrainedModel
 from rankmem._steps import StepCounter
 from support.host import PROGRAMS, PYTHON
 
@@ -30,12 +30,13 @@ class Training:
         self.seconds = self.forward_passes = 0
         self.read_at_steps = []
         torch._C._autograd = SimpleNamespace(_get_sequence_nr=lambda: self.forward_passes)
-        monkeypatch.setattr(_rank, "time", SimpleNamespace(monotonic=lambda: self.seconds))
+        monkeypatch.setattr(_rank, "time", SimpleNamespace(monotonic=lambda: self.seconds, process_time=float))
         monkeypatch.setattr(_rank, "Reporter", lambda subject: None)
-        monkeypatch.setattr(_census, "take", lambda *args, **kwargs: None)
-        monkeypatch.setattr(Allocators, "read_from_job", lambda *args, **kwargs: self._note_read())
+        monkeypatch.setattr(_rank, "_update_model", lambda *args: None)
+        monkeypatch.setattr(TrainedModel, "wants_first_census", lambda *args: False)
+        monkeypatch.setattr(_rank, "_read_from_job", lambda *args, **kwargs: self._note_read())
         self.steps = StepCounter(torch, self._tell)
-        self.rank = _rank.Rank(torch, self.steps)
+        self.rank = _rank.Rank(_rank.Shared(torch, self.steps, is_late=False))
         self.rank.cuda_initialised()
 
     def train(self, steps, seconds_each):
@@ -47,8 +48,8 @@ class Training:
             self.steps.after_step(self, (), {})
         return self.read_at_steps
 
-    def _tell(self):
-        self.rank.optimizer_stepped()
+    def _tell(self, optimizer):
+        self.rank.optimizer_stepped(optimizer)
 
     def _note_read(self):
         self.read_at_steps.append(self.steps.count)

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem import _wire
-from rankmem._allocator import Reading, Window
+from rankmem import _recovery, _wire
+from rankmem._allocator import Window
+from rankmem._counters import Reading
 from rankmem._identity import Place
 from rankmem_agent.rank_messages import check
 from rankmem_proto.v1 import rank_pb2 as pb
@@ -15,6 +16,12 @@ SIZE = st.integers(0, 2**64 - 1) | st.sampled_from([0, 127, 128, 2**32, 2**63])
 SMALL = st.integers(0, 2**32 - 1)
 TEXT = st.text(max_size=200)
 READING = st.builds(Reading, st.integers(0, 63), SIZE, SIZE, SIZE, *[st.none() | SIZE] * 7)
+STATES = {
+    _recovery.PENDING: {},
+    _recovery.HANDLED: {"recovery": pb.RECOVERY_HANDLED},
+    _recovery.WENT_ON: {"recovery": pb.RECOVERY_WENT_ON},
+    _recovery.FATAL: {"escaped": True},
+}
 NEWER_FIELDS = b"\xf8\x07\x96\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x02hi" + b"\xfd\x07" + bytes(4)
 
 
@@ -22,8 +29,10 @@ def parsed(data):
     return pb.RankMessage.FromString(data)
 
 
-def level(reading):
-    return pb.Level(allocated_bytes=reading.allocated_bytes, stranded_bytes=reading.stranded_bytes)
+def level(reading, model_bytes):
+    return pb.Level(
+        allocated_bytes=reading.allocated_bytes, stranded_bytes=reading.stranded_bytes, model_bytes=model_bytes
+    )
 
 
 @given(
@@ -49,10 +58,22 @@ def test_any_text_from_the_environment_makes_an_identity_that_the_agent_accepts(
     assert message.identity.job_id == text[:200].encode(errors="replace").decode()
 
 
-@given(SIZE, READING, TEXT, SIZE, st.none() | SIZE)
-def test_sample(steps, reading, uuid, total_bytes, cap_bytes):
+@given(
+    SIZE,
+    READING,
+    TEXT,
+    SIZE,
+    st.tuples(*[st.none() | SIZE] * 5),
+    st.tuples(st.booleans(), st.booleans()),
+    st.lists(st.tuples(TEXT, TEXT, SIZE, TEXT), max_size=3),
+)
+def test_sample(steps, reading, uuid, total_bytes, sizes, flags, faults):
+    cap_bytes, model_bytes, weights_bytes, pool_bytes, replays = sizes
     window = Window(reading)
-    window.add(reading, at_step_end=True)
+    window.add(reading)
+    window.end_step(reading, model_bytes)
+    window.weights_bytes, window.graph_pool_bytes = weights_bytes, pool_bytes
+    window.in_same_pass, window.after_trial = flags
     allocators = SimpleNamespace(
         windows={reading.device: window},
         uuids={reading.device: uuid},
@@ -67,25 +88,34 @@ def test_sample(steps, reading, uuid, total_bytes, cap_bytes):
         peak_allocated_bytes=reading.peak_bytes,
         new_peak_bytes=reading.peak_bytes,
         high_bytes=reading.allocated_bytes,
-        low=level(reading),
-        step_end=level(reading),
+        low=level(reading, weights_bytes),
+        step_end=level(reading, model_bytes),
+        graph_pool_bytes=pool_bytes,
+        in_same_pass=flags[0],
+        after_trial=flags[1],
         **figures,
     )
-    assert parsed(_wire.sample(steps, allocators)).sample == pb.Sample(steps=steps, allocators=[expected])
+    listed = [pb.HookFault(hook=hook, kind=kind, count=count, detail=detail) for hook, kind, count, detail in faults]
+    assert parsed(_wire.sample(steps, allocators, None, replays, faults)).sample == pb.Sample(
+        steps=steps, allocators=[expected], graph_replays=replays, hook_faults=listed
+    )
 
 
 @given(
     READING,
     st.fixed_dictionaries(
-        {"id": TEXT, "at": st.floats(0, 1e11), "steps": SIZE, "escaped": st.booleans()}
+        {"id": TEXT, "at": st.floats(0, 1e11), "steps": SIZE, "unlisted": SIZE, "only_if_full": st.booleans()}
         | {"requested_bytes": SIZE, "free_bytes": SIZE, "total_bytes": SIZE, "cap_bytes": st.none() | SIZE}
     ),
+    st.sampled_from(sorted(STATES)),
     SIZE,
 )
-def test_oom(reading, fields, ack_id):
+def test_oom(reading, fields, state, ack_id):
     read = {name: getattr(reading, name) for name in ("device", "allocated_bytes", "reserved_bytes", "stranded_bytes")}
-    data = _wire.with_ack_id(_wire.oom(_wire.Oom(reading=reading, **fields)), ack_id)
-    assert parsed(data) == pb.RankMessage(oom=pb.Oom(**fields, **read), ack_id=ack_id)
+    data = _wire.with_ack_id(
+        _wire.oom(_wire.Oom(reading=reading, device=reading.device, state=state, **fields)), ack_id
+    )
+    assert parsed(data) == pb.RankMessage(oom=pb.Oom(**fields, **read, **STATES[state]), ack_id=ack_id)
 
 
 @given(st.none() | st.integers(0, 255))

@@ -80,8 +80,11 @@ def os_exit_1():
 
 def killed():
     settle_in()
-    catch_an_oom()
-    os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        overflow()
+    except torch.OutOfMemoryError:
+        pause()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def exit_0():

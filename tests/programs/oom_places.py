@@ -96,7 +96,7 @@ def catches(times, then_dies):
 
 
 def lets_go():
-    """Returns what is still allocated after the census of the first steps, and that of an OOM in backward."""
+    """Returns what is still allocated after the census of the first steps, and after an OOM in backward."""
     gc.disable()
     train = small_trainer()
     train()
@@ -107,6 +107,12 @@ def lets_go():
     with contextlib.suppress(torch.OutOfMemoryError):
         in_backward()
     return [after_steps_bytes, torch.cuda.memory_allocated() - before_bytes]
+
+
+def pretend_to_give_up():
+    """In a handler, so that the probe takes the census of a fatal OOM."""
+    with contextlib.suppress(SystemExit):
+        sys.exit(1)
 
 
 def compiled():
@@ -129,6 +135,7 @@ def compiled():
     try:
         train(rows(0.001), 2000)
     except torch.OutOfMemoryError:
+        pretend_to_give_up()
         return sorted({reference().co_filename for reference in input_codes.seen if reference()})
 
 
@@ -163,11 +170,12 @@ def under_modes():
     odd = [Touchy(), rows(0.01)._lazy_clone(), torch.empty(4, 4).to_sparse(), nn.LazyLinear(4), layers(1)]
     odd.append(odd[1]._lazy_clone())
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    try:
-        with Functions(), Operators():
+    with Functions(), Operators():
+        try:
             torch.empty(1 << 45, device="cuda")
-    except torch.OutOfMemoryError:
-        return {"seen": seen, "allocations": torch.cuda.memory_stats()["allocation.all.allocated"] - allocations}
+        except torch.OutOfMemoryError:
+            pretend_to_give_up()
+    return {"seen": seen, "allocations": torch.cuda.memory_stats()["allocation.all.allocated"] - allocations}
 
 
 def keeps_graphs():

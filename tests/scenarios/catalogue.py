@@ -5,7 +5,19 @@ from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
 IN_THE_DEMO = ("healthy_full", "leak", "pipeline")
-RECORDED_FIELD_JOBS = ()
+RECORDED_FIELD_JOBS = (
+    "slow_start",
+    "late_library",
+    "sweep",
+    "stack_leak",
+    "quantised_loading",
+    "first_inference",
+    "sweep_keeps_models",
+    "leak_before_training",
+    "server_keeps_sessions",
+    "server_leaks_outside_torch",
+    "graph_for_each_size",
+)
 
 
 def _listed_in(folder):

@@ -181,6 +181,7 @@ class NodeModel:
                 event.card.CopyFrom(placement.card)
 
     def _add_rank(self, node: NodeReport, rank: RankState, placements: list[Placement], now: float) -> None:
+        rank.note_time(now)
         process = self._processes.get(rank.pid)
         report = node.ranks.add(
             identity=rank.identity,

@@ -30,6 +30,8 @@ class RankState:
         self.exit: Exit | None = None
         self.kill_counters: Sequence[str] = [NODE_COUNTER]  # until its cgroup is known
         self._announced_status: int | None = None
+        self._said_goodbye = False
+        self._heard_at = math.inf
         self._steps = 0
         self._census: Census | None = None
         self._census_due = -math.inf
@@ -39,7 +41,7 @@ class RankState:
         return self.uid, self.identity.job_id
 
     def apply(self, event: RankEvent, now: float) -> None:
-        message = event.message
+        message, self._heard_at = event.message, now
         kind = message.WhichOneof("kind")
         if kind == "sample":
             self._add(message.sample, now)
@@ -51,14 +53,18 @@ class RankState:
         elif kind == "census":
             self._census, self._census_due = message.census, -math.inf
         elif kind == "goodbye":
-            self._announced_status = message.goodbye.exit_status  # an orderly end with no status given is a success
-            if self._announced_status:
-                self.outcomes.exited(self._announced_status)  # now, since shutting NCCL down can hang
+            self._said_goodbye = True
+            self._announced_status = message.goodbye.exit_status if message.goodbye.HasField("exit_status") else None
+            if self._announced_status:  # now, since shutting NCCL down can hang
+                self.outcomes.exited(self._announced_status, said_goodbye=True)
         elif event.HasField("departure"):
             told = event.departure.HasField("exit_status")
             status = event.departure.exit_status if told else self._announced_status
             self.exit = Exit(status=status)
-            self.outcomes.exited(status)
+            self.outcomes.exited(status, said_goodbye=self._said_goodbye)
+
+    def note_time(self, now: float) -> None:
+        self.outcomes.was_silent(now - self._heard_at)
 
     def look_into_death(self, kills: KillLedger, at: float) -> None:
         """Where the kernel keeps the exit status to itself, only the OOM killer's own count makes a death a kill."""
@@ -69,7 +75,7 @@ class RankState:
         own_counters = [name for name in self.kill_counters[:1] if name != NODE_COUNTER]
         if kills.claim(own_counters if self.unprobed else self.kill_counters):
             self.outcomes.killed(death, collector_pb2.KILL_BY_OOM_KILLER)
-        elif self.exit.HasField("status") and self._announced_status is None:
+        elif self.exit.HasField("status") and not self._said_goodbye:
             self.outcomes.killed(death, collector_pb2.KILL_UNEXPLAINED)
 
     def take_census(self, now: float) -> Census | None:

@@ -98,6 +98,7 @@ def run(
                 jobs = queries.with_their_timelines(jobs, watched)
         with _never_in_the_way("monitoring did not stop cleanly"):
             monitoring.close()
+    job.reap()
     for problem in history_problems:
         say(problem)
     with _never_in_the_way("no report"):

@@ -22,11 +22,11 @@ except Exception as error:
         answer["error"] = "%s: %s" % (type(error).__name__, error)
 if "version" in answer and getattr(sys.modules.get("rankmem"), "_attached", False):
     try:
-        from rankmem import _faults, _hooks
+        from rankmem import _faults, _versions
     except ImportError:  # an older release's probe
         pass
     else:
-        answer.update(oldest=_hooks.OLDEST_TORCH, faults=_faults.listed())
+        answer.update(oldest=_versions.OLDEST_TORCH, faults=_faults.listed())
 """
 
 

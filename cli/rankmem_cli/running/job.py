@@ -57,14 +57,19 @@ class Job:
             os.kill(self._pid, number)
 
     def wait(self) -> int:
-        """Passes signals on until the job ends. Returns its status, or minus the signal that killed it."""
+        """Passes signals on until the job ends. Returns its status, or minus the signal that killed it.
+
+        The job is left a zombie until `reap`: before Linux 6.15 the agent can read its status nowhere else.
+        """
         while True:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
-            if pid:
-                return os.waitstatus_to_exitcode(status)
+            if ended := os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
             received = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
             if received.si_signo != signal.SIGCHLD and not self._has_it_too(received):
                 os.kill(self._pid, received.si_signo)
+
+    def reap(self) -> None:
+        os.waitpid(self._pid, 0)
 
     def _spawn(self, command: list[str], env: Mapping[str, str]) -> int:
         try:

@@ -15,6 +15,7 @@ class Forecast:
     strands: bool = False  # the rise counts split blocks that cannot be given back
     against_cap: bool = False
     seen_before: bool = False  # it has been this high before, and came down
+    is_start_up: bool = False  # all that rises is a library that is setting itself up
 
     @property
     def main(self) -> Rise:

@@ -8,14 +8,17 @@ from rankmem_collector.analysis.staircase import Moment, Staircase
 LOOP_FREES_PER_KEPT = 2.5  # loading with a cast frees one for each, and quantising about two
 LEAST_RECORDS = 7
 DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30
+NEW_MODEL_SHARE = 0.02
 
 
 class Loop:
     def __init__(self) -> None:
-        self.floor = Series("leak")
+        self.floor = Series("leak")  # less `model_gain_bytes`
         self.pinned = Series("leak")  # the floor with the free parts of the blocks that it splits
         self.growth: Rise | None = None
         self.peak_bytes = 0
+        self.model_gain_bytes = 0  # what weights, gradients and state have added since they were first measured
+        self._model_bytes: int | None = None
         self._records = Series("growth")  # the largest swing so far
         self._swings = Staircase()  # negated, so that it gives the largest swing since any moment
         self._strandings = Staircase()  # likewise
@@ -23,8 +26,10 @@ class Loop:
         self._exact_peaks = 0  # rises with each sample whose peak is exact, and falls with each other
 
     def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, card_bytes: int) -> None:
-        self.floor.add(floor.allocated_bytes, now, card_bytes)
-        self.pinned.add(floor.allocated_bytes + (floor.stranded_bytes or 0), now, card_bytes)
+        self._note_model(floor.model_bytes)
+        rest_bytes = max(0, floor.allocated_bytes - self.model_gain_bytes)
+        self.floor.add(rest_bytes, now, card_bytes)
+        self.pinned.add(rest_bytes + (floor.stranded_bytes or 0), now, card_bytes)
         self._strandings.add(-(floor.stranded_bytes or 0), now)
         if now.steps is None and self.floor.rise and not _is_looping(self.floor.rise):
             self.floor.rise = None
@@ -40,6 +45,13 @@ class Loop:
             self.growth = self._records.rise if self._records.rise and self._is_growth(self._records.rise) else None
         self._last = None if peak_bytes is None else (floor.allocated_bytes, peak_bytes, now)
         self.peak_bytes = peak_bytes or 0
+
+    def _note_model(self, model_bytes: int | None) -> None:
+        if model_bytes is not None and self._model_bytes is not None:
+            self.model_gain_bytes += model_bytes - self._model_bytes
+            if abs(model_bytes - self._model_bytes) > NEW_MODEL_SHARE * model_bytes:
+                self.forget_peaks()
+        self._model_bytes = self._model_bytes if model_bytes is None else model_bytes
 
     def forget_peaks(self) -> None:
         self._records, self._swings, self._last, self.growth = Series("growth"), Staircase(), None, None

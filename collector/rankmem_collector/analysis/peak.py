@@ -21,8 +21,7 @@ class RecentPeak:
     def __init__(self) -> None:
         self.bytes = 0
         self._exact_bytes = self._floor_under_exact_bytes = self._last_floor_bytes = 0
-        self._failed_at_step: int | None = None
-        self._ooms = 0
+        self._last_pool_bytes = 0
         self._began: tuple[float, int] | None = None
         self._stepped: tuple[int, int] | None = None  # steps and turnover, when a step last ended
         self._this, self._last = _Span(), _Span()
@@ -32,16 +31,15 @@ class RecentPeak:
         began_seconds, began_steps = self._began = self._began or (seconds, steps)
         if seconds - began_seconds >= RECENT_SECONDS and (steps - began_steps >= RECENT_STEPS or not steps):
             self._this, self._last, self._began = _Span(), self._this, (seconds, steps)
-        if (sample.ooms or 0) > self._ooms:
-            self._ooms, self._failed_at_step = sample.ooms or 0, steps
-        elif self._failed_at_step is not None and steps > self._failed_at_step:
-            # It caught the OOM and went on, as a batch-size finder does: what it reached then is not its need.
-            self._this, self._last, self._exact_bytes, self._failed_at_step = _Span(), _Span(), 0, None
 
         this, last = self._this, self._last
         floor_bytes = sample.low.allocated_bytes if sample.low else sample.allocated_bytes
-        this.exact_bytes = max(this.exact_bytes, sample.new_peak_bytes or 0)
-        this.seen_bytes = max(this.seen_bytes, this.exact_bytes, sample.high_bytes or 0, sample.allocated_bytes)
+        # A CUDA graph's pool is in use all the time. While it was being captured, torch's counter had it already.
+        pool_bytes = min(sample.graph_pool_bytes, self._last_pool_bytes)
+        self._last_pool_bytes = sample.graph_pool_bytes
+        this.exact_bytes = max(this.exact_bytes, sample.new_peak_bytes + pool_bytes if sample.new_peak_bytes else 0)
+        seen_bytes = max((sample.high_bytes or 0) + pool_bytes, sample.allocated_bytes + sample.graph_pool_bytes)
+        this.seen_bytes = max(this.seen_bytes, this.exact_bytes, seen_bytes)
         this.reserved_bytes = max(this.reserved_bytes, sample.reserved_bytes)
         this.floor_bytes = max(this.floor_bytes, floor_bytes)
         self._add_turnover(steps, sample.turnover_bytes)
@@ -50,6 +48,11 @@ class RecentPeak:
             self._floor_under_exact_bytes = max(floor_bytes, self._last_floor_bytes)
         self._last_floor_bytes = floor_bytes
         self.bytes = max(this.seen_bytes, last.seen_bytes, min(self._exact_bytes, self._ceiling_bytes()))
+
+    def forget(self, sample: AllocatorSample) -> None:
+        """What it reached on its way to an OOM that it caught, or while trying a workspace, is not its need."""
+        self._this, self._last, self._exact_bytes = _Span(), _Span(), 0
+        self.bytes = (sample.step_end or sample.low or sample).allocated_bytes + sample.graph_pool_bytes
 
     def _add_turnover(self, steps: int, turnover_bytes: int | None) -> None:
         if turnover_bytes is not None and (self._stepped is None or steps > self._stepped[0]):

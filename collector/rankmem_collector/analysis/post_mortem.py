@@ -89,6 +89,8 @@ def _evidence(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
         yield _describe_rise(case.rise)
     if cause == "leak" and leak is not None:
         yield from _leak_evidence(case, leak)
+    if figures.private_pools_bytes:
+        yield f"CUDA graphs keep {size(figures.private_pools_bytes)} for their replays, which counts as activations."
     is_large_enough = 0 < (figures.requested_bytes or 0) <= (figures.cached_bytes or 0)
     if figures.cached_bytes and (cause == "fragmentation" or is_large_enough):
         largest = "" if case.largest_free_bytes is None else f", the largest of {size(case.largest_free_bytes)}"

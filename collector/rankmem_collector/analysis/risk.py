@@ -45,9 +45,8 @@ def _is_real(forecast: Forecast, limits: Thresholds) -> bool:
     lasted = rise.samples >= limits.trend_samples and rise.seconds >= limits.trend_seconds
     stepped = rise.steps is None or rise.steps >= limits.trend_steps
     no_luck = forecast.used_share >= limits.trend_used_share or len(rise.stairs) >= limits.trend_rises
-    return (
-        lasted and stepped and no_luck and not forecast.seen_before and forecast.eta_seconds <= limits.horizon_seconds
-    )
+    is_harmless = forecast.seen_before or forecast.is_start_up
+    return lasted and stepped and no_luck and not is_harmless and forecast.eta_seconds <= limits.horizon_seconds
 
 
 def _judge(rank: RankTrack, card: CardTrack | None, forecast: Forecast, limits: Thresholds) -> Risk:

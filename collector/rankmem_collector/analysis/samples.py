@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Level:
     allocated_bytes: int
     stranded_bytes: int | None = None
+    model_bytes: int | None = None
 
 
 @dataclass(slots=True)
@@ -26,6 +27,9 @@ class AllocatorSample:
     high_bytes: int | None = None
     low: Level | None = None
     step_end: Level | None = None
+    graph_pool_bytes: int = 0
+    in_same_pass: bool = False
+    after_trial: bool = False
 
 
 @dataclass(slots=True)

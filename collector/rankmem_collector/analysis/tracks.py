@@ -12,6 +12,7 @@ from rankmem_collector.analysis.trends import WARM_UP_STEPS, CardTrends, HostTre
 
 TELLING_SHARE = 0.25  # a rise that took less of the room than this does not explain an OOM
 CHECKPOINT_BYTES = 8 << 20  # writing counts as work in pieces this large, which a log seldom fills
+TRIAL_SECONDS = 5.0  # a trial that ends in an OOM is taken to have begun between this and twice this long before
 LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
 
 
@@ -28,17 +29,40 @@ class CardTrack:
         self.least_headroom_bytes: int | None = None
         self.trends = CardTrends()
         self._peak = RecentPeak()
+        self._earlier_leasts: tuple[int | None, int | None] = None, None  # least headroom, before any trial
+        self._earlier_seconds: float | None = first.seconds  # None: an OOM has come, and its outcome has not
 
     def add(self, sample: CardSample) -> None:
+        if sample.unmapped_bytes > self.latest.unmapped_bytes:  # it sleeps, and its peak stood on those pages
+            self._peak = RecentPeak()
         before, self.latest, allocator = self.latest.allocator, sample, sample.allocator
         self.limit_bytes, self.headroom_bytes = sample.capacity_bytes, None
         if allocator is None:
             return
         if before and allocator.new_peak_bytes is None and allocator.peak_allocated_bytes > before.peak_allocated_bytes:
             allocator = replace(allocator, new_peak_bytes=allocator.peak_allocated_bytes)  # in a sample not seen
+        if before and (allocator.ooms or 0) > (before.ooms or 0):
+            self._earlier_seconds = None
+        elif self._earlier_seconds is not None and sample.seconds - self._earlier_seconds >= TRIAL_SECONDS:
+            self._earlier_seconds = sample.seconds
+            self._earlier_leasts = self._earlier_leasts[1], self.least_headroom_bytes
         self._peak.add(sample.seconds, sample.steps or 0, allocator)
         self.trends.add(sample, allocator, self._peak.bytes)
         self.limit_bytes = _least(sample.capacity_bytes, allocator.cap_bytes)
+        self._update_headroom()
+        if allocator.after_trial:
+            self.forget_peak()
+
+    def forget_peak(self) -> None:
+        """The rank has caught an OOM or tried a workspace, so its latest peak says nothing of what it needs."""
+        if self.latest.allocator is not None:
+            self._peak.forget(self.latest.allocator)
+            self.trends.forget_peak()
+            self.least_headroom_bytes = self._earlier_leasts[0]
+            self._earlier_leasts, self._earlier_seconds = (self.least_headroom_bytes,) * 2, self.latest.seconds
+            self._update_headroom()
+
+    def _update_headroom(self) -> None:
         if self.limit_bytes is not None:
             self.headroom_bytes = max(0, self.limit_bytes - self._peak.bytes)
             self.least_headroom_bytes = _least(self.least_headroom_bytes, self.headroom_bytes)
@@ -91,11 +115,13 @@ class RankTrack:
     def __post_init__(self) -> None:
         self.activity = Activity(self.first_seconds)
 
-    def note_progress(self, written_bytes: int = 0) -> None:
+    def note_progress(self, written_bytes: int = 0, graph_replays: int = 0) -> None:
         """Called after each report, once the other fields are up to date."""
         allocators = [card.latest.allocator for card in self.cards.values() if card.latest.allocator]
         turnover_bytes = sum(allocator.turnover_bytes or allocator.allocated_bytes for allocator in allocators)
-        self.activity.add(self.seconds, self.steps or 0, turnover_bytes, written_bytes // CHECKPOINT_BYTES)
+        self.activity.add(
+            self.seconds, self.steps or 0, turnover_bytes, written_bytes // CHECKPOINT_BYTES, graph_replays
+        )
         looping = turnover_bytes > LOOP_TURNOVER * sum(allocator.peak_allocated_bytes for allocator in allocators)
         at_work = looping or (self.steps or 0) >= WARM_UP_STEPS  # before that, RAM fills with data and checkpoints
         if at_work and self.host is not None and self.host.seconds == self.seconds:

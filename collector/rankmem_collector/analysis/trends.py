@@ -9,6 +9,7 @@ from rankmem_collector.analysis.rise import Rise
 from rankmem_collector.analysis.samples import AllocatorSample, CardSample, HostSample, Level
 from rankmem_collector.analysis.series import Series
 from rankmem_collector.analysis.staircase import Moment
+from rankmem_collector.analysis.start_up import StartUp
 
 WARM_UP_STEPS = 2  # their peaks include workspaces that are never needed again
 LIBRARY_SHARE = 0.05  # of the card; below it, a library is only setting up its buffers
@@ -21,7 +22,9 @@ class CardTrends:
         self._steps = Loop()
         self._pause = Loop()  # since the last step: an evaluation, or all of a job that takes none
         self._non_torch, self._others = Series("non_torch"), Series("other_process")
+        self._start_up = StartUp()
         self._last: CardSample | None = None
+        self._pass_peak_bytes = 0  # of the samples that were inside one pass
         self._step_peak_bytes = 0  # since the last step, and whether torch's counter gave it
         self._exact = False
         self._usual_peak_bytes = 0  # of whole steps, pauses included
@@ -35,7 +38,9 @@ class CardTrends:
         if last is None and sample.steps and not allocator.ooms:  # joined in mid-job, as after a restart
             self._usual_peak_bytes = allocator.peak_allocated_bytes
         now = Moment(sample.seconds, None, allocator.turnover_bytes, allocator.allocations, allocator.frees)
-        if (allocator.ooms or 0) > ((last.allocator.ooms or 0) if last and last.allocator else 0):
+        self._start_up.add(sample.seconds, sample.steps or 0, allocator.reserved_bytes, sample.total_bytes)
+        ooms_before = (last.allocator.ooms or 0) if last and last.allocator else 0
+        if (allocator.ooms or 0) > ooms_before or allocator.after_trial:
             self._step_peak_bytes, self._failed = 0, True  # how far it got before failing is not what it needs
         else:
             self._add_allocator(allocator, sample.steps or 0, last, now, sample.total_bytes)
@@ -50,6 +55,11 @@ class CardTrends:
         self.is_rising = bool(self._non_torch.rise or self._others.rise) or any(
             loop.floor.rise or loop.growth for loop in (self._steps, self._pause)
         )
+
+    def forget_peak(self) -> None:
+        """A job that takes no steps has no other sign that its failure is behind it."""
+        if self._last is not None and not self._last.steps:
+            self._failed = False
 
     def forecasts(self) -> Iterator[Forecast]:
         sample = self._last
@@ -73,8 +83,11 @@ class CardTrends:
         if allocator.step_end is None:
             if last is not None and steps > (last.steps or 0):  # a step ended in a sample that was not seen
                 self._pause = Loop()
-            floor = allocator.low or Level(allocator.allocated_bytes)
-            self._pause.add(floor, peak_bytes if last else None, exact, now, card_bytes)
+            self._pass_peak_bytes = max(self._pass_peak_bytes, peak_bytes)
+            if not allocator.in_same_pass:  # what one slow pass builds up is no floor
+                floor = allocator.low or Level(allocator.allocated_bytes)
+                self._pause.add(floor, self._pass_peak_bytes if last else None, exact, now, card_bytes)
+                self._pass_peak_bytes = 0
             return
         if self._failed:  # a batch-size finder has finished, and its trials say nothing of what follows
             self._steps.forget_peaks()
@@ -83,7 +96,7 @@ class CardTrends:
         stepped = Moment(now.seconds, steps, now.turnover_bytes, now.allocations, now.frees)
         self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, card_bytes)
         self._usual_peak_bytes = max(self._usual_peak_bytes, self._step_peak_bytes)
-        self._step_peak_bytes, self._exact = 0, False
+        self._step_peak_bytes, self._pass_peak_bytes, self._exact = 0, 0, False
         if self._pause.floor.staircase.samples:
             self._pause = Loop()
 
@@ -91,23 +104,30 @@ class CardTrends:
         self, sample: CardSample, allocator: AllocatorSample, loop: Loop, floor: Series
     ) -> Iterator[Forecast]:
         """Against the card, and against the cap if there is one."""
+        card_bytes = sample.capacity_bytes or sample.total_bytes or 0
         rising = [series for series in (floor, self._non_torch, self._others) if series.rise]
         own = [rise for rise in (floor.rise, loop.growth) if rise]
         rises = own + [rise for rise in (self._non_torch.rise, self._others.rise) if rise]
         if not rises:
             return
+        # Where NVML does not give the process's own bytes, its libraries pass for other processes.
+        libraries = (self._others if sample.non_torch_bytes is None else self._non_torch).rise
+        is_start_up = libraries is not None and self._start_up.explains(libraries, sample.total_bytes or 0)
+        if is_start_up and len(rises) > 1:
+            rises, is_start_up = [rise for rise in rises if rise is not libraries], False
+        beneath_bytes = loop.model_gain_bytes  # what the floor's series leaves out
         swing_bytes = loop.swing_bytes(min(rise.began.seconds for rise in rises))
-        need_bytes = max(loop.floor.staircase.crest_bytes + swing_bytes, loop.peak_bytes)
+        need_bytes = max(loop.floor.staircase.crest_bytes + beneath_bytes + swing_bytes, loop.peak_bytes)
+        need_bytes += allocator.graph_pool_bytes
         if not own:  # torch's counter stands still, so only the recent peak knows what the sampler misses
             need_bytes = max(need_bytes, self._recent_peak_bytes)
-        card_bytes = sample.capacity_bytes or sample.total_bytes or 0
         slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * card_bytes))
         if floor is loop.pinned and floor.rise:
             # Blocks that were split from the start serve every step, unless the leak is moving into them.
             before_bytes, since_bytes, worse_bytes = loop.stranded_bytes(floor.rise.stairs[0].since.seconds)
             need_bytes += since_bytes
             slack_bytes = min(before_bytes, since_bytes) + worse_bytes
-        fresh_bytes = max(0, loop.peak_bytes - loop.floor.staircase.level_bytes - swing_bytes)
+        fresh_bytes = max(0, loop.peak_bytes - loop.floor.staircase.level_bytes - beneath_bytes - swing_bytes)
         library = self._non_torch.rise is not None and self._non_torch.rise.grown_bytes >= LIBRARY_SHARE * card_bytes
         held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes  # it cannot use torch's cache
         forecast = Forecast(
@@ -117,6 +137,7 @@ class CardTrends:
             slack_bytes=0 if library else slack_bytes,
             strands=floor is loop.pinned,
             seen_before=not loop.growth and all(series.seen_before for series in rising),
+            is_start_up=is_start_up,
         )
         yield forecast
         if own and allocator.cap_bytes is not None:

@@ -63,21 +63,27 @@ def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
         each and max(0, each - event.rank_card.unmapped_bytes) for each in (allocated_bytes, reserved_bytes)
     )
     allocator = known(event.rank_card, "allocator")
-    # Only torch's allocator gives figures with its error. For another's, the agent's look just afterwards stands in.
+    # A library's error names no card. For what the probe could not read, the agent's look just afterwards stands in.
     if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
         seen = event.rank_card.allocator
-        allocated_bytes, reserved_bytes, cap_bytes = seen.allocated_bytes, seen.reserved_bytes, known(seen, "cap_bytes")
+        cap_bytes = known(seen, "cap_bytes")
+        if allocated_bytes is None:
+            allocated_bytes, reserved_bytes = seen.allocated_bytes, seen.reserved_bytes
     # A rank in another PID namespace is among the holders under a number that is not known.
     others = [each for each in card.holders if each.foreign_pid or each.pid != rank.pid]
     is_told_apart = len(others) < len(card.holders) or event.rank_card.HasField("other_bytes")
     if not is_told_apart and (allocator is not None or oom.HasField("device")):
         others = []
+    unused_bytes = 0 if reserved_bytes is None or allocated_bytes is None else max(0, reserved_bytes - allocated_bytes)
+    # As in torch's own message, the pools of CUDA graphs count as allocated: nothing else can use them.
+    pool_bytes = min(event.rank_card.allocator.graph_pool_bytes, unused_bytes)
     return OomFigures(
         source=oom.source or "allocator",
         requested_bytes=known(oom, "requested_bytes"),
         total_bytes=total_bytes,
         free_bytes=known(oom if oom.HasField("device") else card, "free_bytes"),
-        allocated_bytes=allocated_bytes,
+        allocated_bytes=allocated_bytes + pool_bytes if pool_bytes else allocated_bytes,
+        private_pools_bytes=pool_bytes or None,
         reserved_bytes=reserved_bytes,
         cap_bytes=cap_bytes,
         process_bytes=_process_bytes(event, reserved_bytes),
@@ -125,11 +131,16 @@ def _allocator(allocator: rank_pb2.Allocator) -> AllocatorSample:
         high_bytes=known(allocator, "high_bytes"),
         low=_level(known(allocator, "low")),
         step_end=_level(known(allocator, "step_end")),
+        graph_pool_bytes=allocator.graph_pool_bytes,
+        in_same_pass=allocator.in_same_pass,
+        after_trial=allocator.after_trial,
     )
 
 
 def _level(level: rank_pb2.Level | None) -> Level | None:
-    return None if level is None else Level(level.allocated_bytes, known(level, "stranded_bytes"))
+    if level is None:
+        return None
+    return Level(level.allocated_bytes, known(level, "stranded_bytes"), known(level, "model_bytes"))
 
 
 def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:

@@ -62,6 +62,8 @@ class Job:
         self.ooms.count_unlisted(oom, event.oom.unlisted)
         self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"), at)
         process.note_oom(oom)
+        if oom.outcome == "caught" and oom.card is not None and event.oom.id == rank.ooms[-1].oom.id:
+            oom.card.forget_peak()
         if oom.outcome == "fatal" and before != "fatal":
             self._fresh_fatal = self.ooms.sort([*self._fresh_fatal, oom])
             self._fatal_heard_at = self.heard_at

@@ -81,7 +81,7 @@ class Process:
         if rank.HasField("steps") or (rank.unprobed and not rank.HasField("exit")):
             self._update_cards(report, rank, cards)
         track.given_cards = bool(cards) and not rank.identity.cards_hidden
-        track.note_progress(rank.written_bytes)
+        track.note_progress(rank.written_bytes, rank.graph_replays)
         return renamed or was_idle != self.is_idle
 
     def _update_cards(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> None:

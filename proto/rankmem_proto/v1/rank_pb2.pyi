@@ -184,13 +184,14 @@ class Level(_message.Message):
     def __init__(self, allocated_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., model_bytes: _Optional[int] = ...) -> None: ...
 
 class Oom(_message.Message):
-    __slots__ = ("id", "at", "steps", "escaped", "recovery", "unlisted", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes", "source", "gpu_uuids", "phase", "line", "census", "largest_free_bytes", "snapshot")
+    __slots__ = ("id", "at", "steps", "escaped", "recovery", "unlisted", "only_if_full", "device", "requested_bytes", "free_bytes", "total_bytes", "cap_bytes", "allocated_bytes", "reserved_bytes", "stranded_bytes", "source", "gpu_uuids", "phase", "line", "census", "largest_free_bytes", "snapshot")
     ID_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ESCAPED_FIELD_NUMBER: _ClassVar[int]
     RECOVERY_FIELD_NUMBER: _ClassVar[int]
     UNLISTED_FIELD_NUMBER: _ClassVar[int]
+    ONLY_IF_FULL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +213,7 @@ class Oom(_message.Message):
     escaped: bool
     recovery: Recovery
     unlisted: int
+    only_if_full: bool
     device: int
     requested_bytes: int
     free_bytes: int
@@ -227,7 +229,7 @@ class Oom(_message.Message):
     census: Census
     largest_free_bytes: int
     snapshot: str
-    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., recovery: _Optional[_Union[Recovery, str]] = ..., unlisted: _Optional[int] = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., source: _Optional[str] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., line: _Optional[_Union[CodeLine, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., largest_free_bytes: _Optional[int] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., at: _Optional[float] = ..., steps: _Optional[int] = ..., escaped: bool = ..., recovery: _Optional[_Union[Recovery, str]] = ..., unlisted: _Optional[int] = ..., only_if_full: bool = ..., device: _Optional[int] = ..., requested_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., cap_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., stranded_bytes: _Optional[int] = ..., source: _Optional[str] = ..., gpu_uuids: _Optional[_Iterable[str]] = ..., phase: _Optional[str] = ..., line: _Optional[_Union[CodeLine, _Mapping]] = ..., census: _Optional[_Union[Census, _Mapping]] = ..., largest_free_bytes: _Optional[int] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class CodeLine(_message.Message):
     __slots__ = ("file", "number", "function")

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+__version__ = "2.14.1"
 TOTAL_BYTES = 40 << 30
 _observers = []
 _counters = dict.fromkeys(("current", "peak", "allocated", "freed", "ooms"), 0)
@@ -42,6 +43,7 @@ def _statistics(device):
 cuda = SimpleNamespace(
     is_initialized=lambda: True,
     get_device_properties=lambda device: SimpleNamespace(total_memory=TOTAL_BYTES),
+    is_current_stream_capturing=lambda: False,
     OutOfMemoryError=OutOfMemoryError,
 )
 compiler = SimpleNamespace(is_compiling=lambda: False)

@@ -1,0 +1,70 @@
+"""Works out how the process ends, which Python keeps from exit handlers."""
+
+from __future__ import annotations
+
+import opcode
+import sys
+from types import FrameType
+from typing import Any
+
+_LONGEST_CHAIN = 16
+
+
+class MainFrame:
+    """The program's outermost frame. Where it stopped tells a return from a SystemExit, which leaves no other trace."""
+
+    def __init__(self) -> None:
+        self._frame: FrameType | None = None
+
+    def find(self) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back is not None:
+            frame = frame.f_back
+        if _is_main(frame):
+            self._frame = frame
+
+    def take_has_returned(self) -> bool:
+        """At exit. The frame holds the program's globals, so it is let go."""
+        frame, self._frame = self._frame, None
+        if frame is None or is_interactive():
+            return False
+        return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
+def status_for(code: Any) -> int:
+    """The exit status that `sys.exit(code)` gives."""
+    return code & 0xFF if isinstance(code, int) else int(code is not None)
+
+
+def is_interactive() -> bool:
+    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
+
+
+def last_printed() -> BaseException | None:
+    """Python notes here an exception that ends the program. So do consoles and pytest, for those that they survive."""
+    error = vars(sys).get("last_value")
+    return error if isinstance(error, BaseException) else None
+
+
+def has_reached_the_top(error: BaseException) -> bool:
+    """Of the program, or of a child of multiprocessing."""
+    if error.__traceback__ is None:
+        return False
+    frame = error.__traceback__.tb_frame
+    if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
+        return True
+    return error is last_printed() and _is_main(frame) and not is_interactive()
+
+
+def chain(error: BaseException | None, *, only_causes: bool = False) -> list[BaseException]:
+    """The error, and then those that led to it."""
+    errors: list[BaseException] = []
+    while error is not None and len(errors) < _LONGEST_CHAIN:
+        errors.append(error)
+        error = error.__cause__ or (None if only_causes else error.__context__)
+    return errors
+
+
+def _is_main(frame: FrameType) -> bool:
+    place = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return frame.f_back is None and place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))

@@ -1,0 +1,139 @@
+"""Keeps track of the job's modules and optimizers as they are made, so that no search of the heap is needed."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from typing import Any, Iterable
+
+from rankmem import _optimizers
+from rankmem._heap import Found, attributes, by_kind
+from rankmem._imports import after_import
+from rankmem._ledger import Ledger, bytes_of
+from rankmem._patching import after_call, after_call_in, as_hook
+
+HOOK = "breakdown"
+_WRAPPED_AS = ("module", "_fsdp_wrapped_module")  # by DDP and FSDP, which own no parameter
+_LEAST_TO_PRUNE = 1024
+
+
+class Models:
+    """Its references are weak, and never to a tensor: torch refuses to swap one that has any."""
+
+    def __init__(self, is_late: bool) -> None:
+        self.made = 0  # objects so far
+        self._is_late = is_late
+        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id; each with `made` as it was before it
+        self._prune_at = _LEAST_TO_PRUNE
+        self._buffer_sizes: dict[tuple[int, int, int], int] = {}
+
+    def watch(self) -> None:
+        after_import(HOOK, "torch.nn.modules.module", self._watch_modules)
+        for module, path in (
+            ("torch.optim.optimizer", "Optimizer._patch_step_function"),  # as it is made, and as it is unpickled
+            ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__"),
+            ("torch.distributed._composable.fsdp._fsdp_param", "FSDPParam.__init__"),
+            ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model"),
+        ):
+            after_call_in(HOOK, module, path, self.note)
+
+    def note(self, one: Any, *args: Any, **kwargs: Any) -> None:
+        known = self._known.get(id(one))
+        if known is None or known[0]() is not one:
+            self._known[id(one)] = weakref.ref(one), self.made
+            self.made += 1
+            if len(self._known) >= self._prune_at:
+                self._known = {key: each for key, each in self._known.copy().items() if each[0]() is not None}
+                self._prune_at = max(_LEAST_TO_PRUNE, 2 * len(self._known))
+
+    def has_optimizer(self) -> bool:
+        return bool(self._alive()["optimizer"])
+
+    def everything(self) -> Found:
+        """On the job's thread. As a search of the heap would find them, but with only the model's tensors."""
+        return _with_tensors(self._alive())
+
+    def trained_by(self, optimizers: list[Any], made_since: int) -> Found:
+        """The same, without other optimizers, and without older modules that these do not update."""
+        found = {**self._alive(), "optimizer": optimizers}
+        updated = set(map(id, _optimized(optimizers))) if made_since else set()
+        found["module"] = [
+            module
+            for module in found["module"]
+            if self._known.get(id(module), (None, made_since))[1] >= made_since
+            or not updated.isdisjoint(map(id, _members([module], "_parameters")))
+        ]
+        return _with_tensors(found)
+
+    def was_built_unseen(self, found: Found) -> bool:
+        """Whether the model is older than the probe, so that its frozen weights cannot be found."""
+        if not self._is_late:
+            return False
+        owned = set(map(id, _members(found["module"], "_parameters")))
+        strays = [tensor for tensor in found["tensor"] if id(tensor) not in owned and type(tensor).__name__ != "Tensor"]
+        return len(strays) > len(owned)
+
+    def weights_bytes(self, torch: Any) -> Counter[int]:
+        """On each card. It is safe on the probe's thread: it holds one module at a time, and reads no gradient."""
+        ledger, seen = Ledger(torch), set()
+        sizes: Counter[int] = Counter()
+        earlier, self._buffer_sizes = self._buffer_sizes, {}
+        with torch._C.DisableTorchFunction():
+            for reference, number in list(self._known.values()):
+                module = [reference()]
+                for shard in ledger.shards(_members(module, "_parameters")):
+                    if id(shard) not in seen:
+                        seen.add(id(shard))
+                        sizes[shard.get_device()] += bytes_of(shard)
+                # Quantized weights are often buffers. So are caches, which may leak: a buffer counts as it first was.
+                for place, buffer in enumerate(ledger.plain(_members(module, "_buffers"))):
+                    key = number, place, buffer.get_device()
+                    self._buffer_sizes[key] = earlier.get(key, bytes_of(buffer))
+                    sizes[key[-1]] += min(self._buffer_sizes[key], bytes_of(buffer))
+        return sizes
+
+    def _watch_modules(self, module: Any) -> None:
+        module.register_module_parameter_registration_hook(as_hook(HOOK, self.note))
+        module.register_module_buffer_registration_hook(as_hook(HOOK, self._note_buffer))
+        module.register_module_module_registration_hook(as_hook(HOOK, self._note_wrapper))
+        after_call(HOOK, module.Module, "__setstate__", self._note_copy)  # which registers nothing
+
+    def _note_buffer(self, module: Any, name: str, buffer: Any) -> None:
+        if buffer is not None:
+            self.note(module)
+
+    def _note_wrapper(self, module: Any, name: str, child: Any) -> None:
+        if name in _WRAPPED_AS:
+            self.note(module)
+
+    def _note_copy(self, module: Any, state: Any) -> None:
+        if attributes(module).get("_parameters") or attributes(module).get("_buffers"):
+            self.note(module)
+
+    def _alive(self) -> Found:
+        found = by_kind([reference() for reference, _ in list(self._known.values())])
+        wrappers = by_kind(attributes(engine).get("optimizer") for engine in found["deepspeed_engine"])
+        return {**found, "deepspeed_optimizer": wrappers["deepspeed_optimizer"]}
+
+
+def _members(modules: list[Any], name: str) -> list[Any]:
+    members: list[Any] = []
+    for module in modules:
+        table = attributes(module).get(name)
+        if isinstance(table, dict):  # a scripted module's is not
+            members += table.values()
+    return [each for each in members if each is not None]
+
+
+def _optimized(optimizers: list[Any]) -> list[Any]:
+    return [tensor for each in _optimizers.innermost(optimizers) for tensor, _ in _optimizers.optimized(each)]
+
+
+def _with_tensors(found: Found) -> Found:
+    shards = [attributes(each).get("sharded_param") for each in found["fsdp2_parameter"]]
+    tensors = _members(found["module"], "_parameters") + shards + _optimized(found["optimizer"])
+    return {**found, "tensor": _distinct(tensor for tensor in tensors if tensor is not None)}
+
+
+def _distinct(objects: Iterable[Any]) -> list[Any]:
+    return list({id(one): one for one in objects}.values())

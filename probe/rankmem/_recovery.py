@@ -1,0 +1,102 @@
+"""Decides whether an OOM was caught or fatal, by what the process does next. It reads nothing itself."""
+
+from __future__ import annotations
+
+import signal
+from typing import NamedTuple
+
+PENDING, HANDLED, WENT_ON, FATAL = "pending", "handled", "went on", "fatal"
+
+STUCK_SECONDS = 30.0
+HANDLED_SECONDS = 1.0  # an exception can be between two handlers for a moment
+FALLBACK_SECONDS = 5.0  # work that goes on for this long is no tidying up
+SURVIVED_SECONDS = 300.0
+WORK_BYTES, WORK_ALLOCATIONS = 1 << 20, 32  # more than it takes to tell the other ranks
+BUSY_SHARE = 0.5  # of a core
+_STOPPED_FROM_OUTSIDE = [128 + each for each in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)]
+
+
+class Progress(NamedTuple):
+    """Counters that only rise."""
+
+    seconds: float
+    cpu_seconds: float
+    steps: int
+    replays: int
+    allocated_bytes: int
+    allocations: int
+
+    def shows_work_since(self, earlier: Progress) -> bool:
+        return (
+            self.steps > earlier.steps
+            or self.replays > earlier.replays
+            or self.allocated_bytes - earlier.allocated_bytes >= WORK_BYTES
+            or self.allocations - earlier.allocations >= WORK_ALLOCATIONS
+        )
+
+
+class Recovery:
+    def __init__(self, at_failure: Progress) -> None:
+        self.state = PENDING
+        self._at_failure = self._last_work = at_failure
+        self._is_dying = False
+
+    def is_idle(self, now: Progress) -> bool:
+        return now.seconds - self._last_work.seconds >= STUCK_SECONDS and not now.shows_work_since(self._last_work)
+
+    def looked(self, now: Progress, *, in_handler: bool, has_peers: bool, is_debugged: bool, is_awaited: bool) -> None:
+        """`is_awaited`: its peers cannot go on without the work that failed."""
+        if now.shows_work_since(self._last_work):
+            self._last_work = now
+        age_seconds = now.seconds - self._at_failure.seconds
+        worked_seconds = self._last_work.seconds - self._at_failure.seconds
+        is_stuck = (has_peers or not self._is_busy(now)) if in_handler else is_awaited
+        if now.steps > self._at_failure.steps:
+            self.state = WENT_ON
+        elif self._is_dying or self.state == WENT_ON:
+            return
+        elif worked_seconds >= FALLBACK_SECONDS or (
+            worked_seconds and not in_handler and age_seconds >= HANDLED_SECONDS
+        ):
+            self.state = WENT_ON
+        elif self.is_idle(now) and is_stuck and not is_debugged:
+            self.state = FATAL
+        elif not in_handler and self.state != FATAL and age_seconds >= HANDLED_SECONDS:
+            self.state = WENT_ON if age_seconds >= SURVIVED_SECONDS else HANDLED
+
+    def survived(self) -> None:
+        self.state = WENT_ON
+
+    def failed_again(self) -> None:
+        if not self._is_dying:
+            self.state = WENT_ON
+
+    def ended_process(self) -> None:
+        """The OOM itself has reached the top."""
+        self.state, self._is_dying = FATAL, True
+
+    def led_to_error(self) -> None:
+        """Another error, raised while the OOM was being handled, has reached the top."""
+        if self.state != WENT_ON:
+            self.ended_process()
+
+    def gave_up(self, now: Progress, status: int | None) -> None:
+        """Its handler exits, perhaps after saving what it could. Only steps show that it had got over the OOM."""
+        was_stopped = self.state == WENT_ON and status in _STOPPED_FROM_OUTSIDE
+        if status != 0 and not was_stopped and now.steps == self._at_failure.steps:
+            self.ended_process()
+
+    def exited(self, now: Progress, status: int | None, *, of_another_error: bool) -> None:
+        """With a status that is not known, and no work since, the agent decides."""
+        if self._is_dying or self.state == WENT_ON:
+            return
+        lived_on = self.state == HANDLED and now.seconds - self._at_failure.seconds >= FALLBACK_SECONDS
+        was_stopped = self.state == HANDLED and status in _STOPPED_FROM_OUTSIDE
+        if status == 0 or was_stopped or (lived_on and of_another_error) or now.shows_work_since(self._at_failure):
+            self.state = WENT_ON
+        elif status is not None:
+            self.state = FATAL
+
+    def _is_busy(self, now: Progress) -> bool:
+        """As when it has fallen back on the CPU. With peers this says nothing, since a collective spins."""
+        return now.cpu_seconds - self._last_work.cpu_seconds >= BUSY_SHARE * (now.seconds - self._last_work.seconds)
