@@ -1,27 +1,18 @@
 """`rankmem run`, RANKMEM_ATTACH=1 and rankmem.attach(), in this Python and in one that has no rankmem."""
 
 import json
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from support.host import HOLLOW, METRICS, PYTHON, RANKMEM, series_at
+from support.programs import other_pythons
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
 AS_RANK_5 = {"RANK": "5", "WORLD_SIZE": "6"}
 SHOW_THREADS = "import threading; print(*sorted(thread.name for thread in threading.enumerate()))"
 STAY = "import sys; sys.stdin.read()"
-
-
-def oldest_python():
-    for minor in range(8, sys.version_info.minor):
-        found = shutil.which(f"python3.{minor}")
-        if found and subprocess.run([found, "-c", "import venv"], capture_output=True).returncode == 0:
-            return found
-    return PYTHON
 
 
 def test_attach_and_the_variable_report_and_nothing_else_does(bare_host):
@@ -66,7 +57,7 @@ def test_a_failed_import_of_torch_reads_as_it_does_with_no_probe(bare_host):
 @pytest.mark.parametrize("place", ["site-packages", "PYTHONPATH"])
 def test_run_reaches_another_python_and_hides_nothing_of_its_own(bare_host, place):
     venv = bare_host.folder / "venv"
-    subprocess.run([oldest_python(), "-m", "venv", "--without-pip", venv], check=True)
+    subprocess.run([(other_pythons() or [PYTHON])[0], "-m", "venv", "--without-pip", venv], check=True)
     python, [packages] = venv / "bin/python", venv.glob("lib/python*/site-packages")
     own = packages if place == "site-packages" else bare_host.folder
     env = AS_RANK_5 | ({"PYTHONPATH": str(own)} if place == "PYTHONPATH" else {})

@@ -4,6 +4,8 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -17,6 +19,18 @@ def require(*programs):
     """Skips the test, which in CI fails it, unless these system programs are installed."""
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"not installed: {', '.join(missing)} (tests/install-programs installs what it can)")
+
+
+def other_pythons():
+    """The oldest and the newest that the probe supports and this machine has, on its PATH or under pyenv."""
+    found = {}
+    for minor in range(8, 16):
+        listed = subprocess.getoutput(f"pyenv whence --path python3.{minor} 2>/dev/null").split()
+        for path in filter(None, (*listed, shutil.which(f"python3.{minor}"))):
+            if subprocess.run([path, "-c", "import venv"], capture_output=True).returncode == 0:
+                found[minor] = path
+    ends = {min(found, default=None), max(found, default=None)}
+    return [path for minor, path in found.items() if minor in ends and minor != sys.version_info.minor]
 
 
 def require_root(for_what):
