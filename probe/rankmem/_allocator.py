@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections import deque
@@ -119,11 +120,9 @@ class Allocators:
             self.hand_over([reading])
         return reading
 
-    def read_at_exit(self) -> list[Reading]:
-        try:
-            return self.read_from_job()
-        except RuntimeError:  # after a CUDA error, cudaMallocAsync's statistics raise it again
-            return []
+    def read_at_exit(self) -> None:
+        with contextlib.suppress(RuntimeError):  # after a CUDA error, cudaMallocAsync's statistics raise it again
+            self.hand_over(self.read_from_job())
 
     def hand_over(self, readings: list[Reading], model_bytes: Mapping[int, int] | None = None) -> None:
         """From the job's thread to the probe's. `model_bytes` comes with the readings of a step's end."""

@@ -6,7 +6,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from rankmem import _exit, _wire
+from rankmem import _allocator, _exit, _wire
+from rankmem._containment import contained
 
 if TYPE_CHECKING:
     from rankmem._rank import Rank
@@ -29,7 +30,9 @@ class Ending:
         self._leave(status & 0xFF, in_hand=sys.exc_info()[1] if status else None)
 
     def interpreter_exiting(self) -> None:
-        error = _exit.last_printed()
+        error, allocators = _exit.last_printed(), self._rank.allocators
+        if allocators is not None and self._rank.is_reported():  # not for os._exit, which a watchdog calls in a hang
+            contained(_allocator.HOOK, allocators.read_at_exit)()
         if self._rank.shared.main_frame.take_has_returned():
             self._leave(0)
         elif error is not None and _exit.has_reached_the_top(error):
@@ -38,13 +41,11 @@ class Ending:
             self._leave(self._asked_status)
 
     def _leave(self, status: int | None, *, in_hand: BaseException | None = None, of_an_error: bool = False) -> None:
-        reporter, allocators = self._rank.reporter, self._rank.allocators
+        reporter = self._rank.reporter
         if reporter is None or not self._rank.is_reported():
             return
         self.has_begun, last_oom = True, None
         try:
-            if allocators is not None:
-                allocators.hand_over(allocators.read_at_exit())
             if in_hand is not None:
                 self._ooms.ends_in(in_hand, status)
             last_oom = self._ooms.exited(status, of_an_error=of_an_error)

@@ -59,16 +59,16 @@ def find(chain: Iterable[BaseException]) -> Failure | None:
 
 def first_hand(error: BaseException) -> Failure | None:
     """Unless this OutOfMemoryError is a copy, which DataParallel and DataLoader make with a traceback for its text."""
-    return None if "Traceback" in _text(error) else _failure(error)
+    return None if "Traceback" in text_of(error) else _failure(error)
 
 
 def account_in(error: BaseException) -> Account | None:
-    found = next(filter(None, (form.search(_text(error)) for form in _ACCOUNTS)), None)
+    found = next(filter(None, (form.search(text_of(error)) for form in _ACCOUNTS)), None)
     return Account(int(found[1]), *map(_bytes_in, found.groups()[1:])) if found else None
 
 
 def _failure(error: BaseException) -> Failure | None:
-    kind, text = type(error), _text(error)
+    kind, text = type(error), text_of(error)
     if kind.__module__.startswith("torch.multiprocessing"):
         return None  # a parent's copy of its child's error, which the child has reported
     request = _REQUEST.search(text)
@@ -90,7 +90,7 @@ def _source_of(text: str, signs: dict[str, str]) -> str | None:
     return next((source for source, sign in signs.items() if re.search(sign, text)), None)
 
 
-def _text(error: BaseException) -> str:
+def text_of(error: BaseException) -> str:
     """str() would run the job's own code."""
     return " ".join(arg[:_TEXT_LIMIT] for arg in error.args if isinstance(arg, str))
 

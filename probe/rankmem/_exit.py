@@ -26,7 +26,7 @@ class MainFrame:
     def take_has_returned(self) -> bool:
         """At exit. The frame holds the program's globals, so it is let go."""
         frame, self._frame = self._frame, None
-        if frame is None or is_interactive():
+        if frame is None or _is_interactive(frame):
             return False
         return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
@@ -34,10 +34,6 @@ class MainFrame:
 def status_for(code: Any) -> int:
     """The exit status that `sys.exit(code)` gives."""
     return code & 0xFF if isinstance(code, int) else int(code is not None)
-
-
-def is_interactive() -> bool:
-    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
 
 
 def last_printed() -> BaseException | None:
@@ -53,7 +49,7 @@ def has_reached_the_top(error: BaseException) -> bool:
     frame = error.__traceback__.tb_frame
     if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
         return True
-    return error is last_printed() and _is_main(frame) and not is_interactive()
+    return error is last_printed() and _is_main(frame) and not _is_interactive(frame)
 
 
 def chain(error: BaseException | None, *, only_causes: bool = False) -> list[BaseException]:
@@ -63,6 +59,11 @@ def chain(error: BaseException | None, *, only_causes: bool = False) -> list[Bas
         errors.append(error)
         error = error.__cause__ or (None if only_causes else error.__context__)
     return errors
+
+
+def _is_interactive(frame: FrameType) -> bool:
+    """Any console leaves `sys.ps1` behind, so it counts only for code that was typed."""
+    return bool(sys.flags.inspect) or (hasattr(sys, "ps1") and frame.f_code.co_filename.startswith("<"))
 
 
 def _is_main(frame: FrameType) -> bool:

@@ -8,14 +8,12 @@ from rankmem import _census, _errors, _stacks, _wire
 from rankmem._containment import contained
 from rankmem._counters import Reading
 from rankmem._examination import examine
-from rankmem._ooms import OomWatch
+from rankmem._ooms import HOOK, OomWatch
 from rankmem._recovery import Progress
 from rankmem._site import Site
 
 if TYPE_CHECKING:
     from rankmem._rank import Rank
-
-HOOK = "oom"
 
 
 class Failures:
@@ -41,7 +39,7 @@ class Failures:
         }
         self.ooms.add(self._site(), figures)
 
-    def oom_raised(self, error: BaseException, *args: Any) -> None:
+    def oom_raised(self, error: BaseException) -> None:
         if self._rank.reporter is not None:
             self.ooms.raised(error, self._site)
 
@@ -50,6 +48,10 @@ class Failures:
             self.ooms.shown(exc_value)
             if self._rank.census is None and self._model_before_teardown is None:  # it may be gone by the exit
                 self.tearing_down()
+
+    def thread_failed(self, ending: Any) -> None:
+        if self._rank.is_reported() and isinstance(ending.exc_value, BaseException):
+            self.ooms.ended_thread(ending.exc_value)
 
     def tearing_down(self, *args: Any) -> None:
         if self.ooms.is_open():

@@ -84,8 +84,9 @@ def _instances(class_ids: Container[int]) -> list[Any]:
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    collects = gc.isenabled()
-    gc.disable()
+    collects = sys.version_info < (3, 12) and gc.isenabled()  # later ones collect only between bytecodes
+    if collects:
+        gc.disable()
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ import functools
 import operator
 import os
 import sys
+import threading
 import traceback
 from typing import Any, Callable
 
@@ -15,7 +16,7 @@ from rankmem import _allocator, _faults, _models, _settings, _snapshot, _steps, 
 from rankmem._containment import contained
 from rankmem._frameworks import after_joining
 from rankmem._imports import after_import
-from rankmem._patching import after_call, as_hook, before_call, hide_from_compiler
+from rankmem._patching import after_call, after_making, as_hook, before_builtin, before_call, hide_from_compiler
 from rankmem._rank import Rank, Shared
 from rankmem._versions import OLDEST_TORCH, version_of
 
@@ -83,8 +84,9 @@ def _watch_allocator(torch: Any) -> None:
 
 def _watch_errors(torch: Any) -> None:
     if issubclass(torch.cuda.OutOfMemoryError, RuntimeError):  # a build for the CPU may have a stand-in
-        after_call("oom", torch.cuda.OutOfMemoryError, "__init__", _on_rank("failures.oom_raised"))
+        after_making("oom", torch.cuda.OutOfMemoryError, _on_rank("failures.oom_raised"))
     after_call("oom", traceback.TracebackException, "__init__", _on_rank("failures.error_shown"))
+    before_call("oom", threading, "excepthook", _on_rank("failures.thread_failed"))
 
     def watch_teardown(module: Any) -> None:
         before_call(_models.HOOK, module.Trainer, "_teardown", _on_rank("failures.tearing_down"))
@@ -95,8 +97,9 @@ def _watch_errors(torch: Any) -> None:
 
 def _watch_exits() -> None:
     atexit.register(contained("exit", _on_rank("ending.interpreter_exiting")))
-    before_call("exit", sys, "exit", _on_rank("ending.exit_called"))
-    before_call("exit", os, "_exit", _on_rank("ending.exiting_at_once"))  # how multiprocessing's forked children end
+    before_builtin("exit", sys, "exit", _on_rank("ending.exit_called"))
+    # This is also how multiprocessing's forked children end.
+    before_builtin("exit", os, "_exit", _on_rank("ending.exiting_at_once"))
     if (site := sys.modules.get("_sitebuiltins")) is not None:
         before_call("exit", site.Quitter, "__call__", lambda quitter, code=None: _rank.ending.exit_called(code))
 

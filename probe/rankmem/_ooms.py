@@ -13,17 +13,22 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Protocol, Tuple
 
-from rankmem import _errors, _exit, _site, _stacks
+from rankmem import _errors, _exit, _faults, _site, _stacks
 from rankmem._recovery import FATAL, WENT_ON, Progress, Recovery
 from rankmem._site import Site
 from rankmem._wire import Oom
 
+HOOK = "oom"
 LISTED_AT_ONCE, LISTED_PER_SECOND = 64, 1.0  # of caught OOMs; the rest are only counted
 EXAMINATION_SECONDS = 5.0  # for which a dying job waits for the probe's thread to finish one
 _DEBUGGING = re.compile(r"/(?:pdb|code|IPython/terminal/embed|pydevd)\.py:")
 _BARRIER = re.compile(r"/torch/distributed/distributed_c10d\.py:(?:(?:monitored_)?barrier|destroy_process_group)$")
+_COLLECTIVE = re.compile(r"/torch/(?:distributed/|nn/parallel/|autograd/|cuda/\w+\.py:synchronize$)")
+_POOL_WORKER = re.compile(r"/concurrent/futures/process\.py:_process_worker$|/multiprocessing/pool\.py:worker$")
+
+Fingerprint = Tuple[int, int, int]
 
 
 class Subject(Protocol):
@@ -47,9 +52,10 @@ class _Case:
         self.number, self.oom, self.site = number, oom, site
         self.recovery = Recovery(progress)
         self.exception: Callable[[], BaseException | None] = lambda: None  # a weak reference, once there is one
-        self.fingerprint: tuple[int, int] | None = None  # for a built-in exception, which can have no weak reference
+        self.error_id: int | None = None  # of that exception, while it lives
+        self.fingerprint: Fingerprint | None = None  # for a built-in exception, which can have no weak reference
         self.told: str | None = None
-        self.outlived_program = False
+        self.outlived_program = self.ended_thread = False
 
     def is_among(self, errors: list[BaseException]) -> bool:
         own = self.exception()
@@ -65,8 +71,9 @@ class OomWatch:
         self._latest: _Case | None = None
         self._told: _Case | None = None
         self._allowance, self._allowed_at = float(LISTED_AT_ONCE), 0.0
-        self._known_errors: deque[tuple[int, int]] = deque(maxlen=LISTED_AT_ONCE)
-        self._printed: tuple[int, int] | None = None
+        self._known_errors: deque[Fingerprint] = deque(maxlen=LISTED_AT_ONCE)
+        self._examined: dict[int, _Case | None] = {}  # by id, the other errors that are in hand
+        self._printed: Fingerprint | None = None
         self._telling = threading.RLock()
 
     # On the job's threads, in the allocation or just after it.
@@ -84,13 +91,13 @@ class OomWatch:
         if not self.has_observer and (found := _errors.first_hand(error)) is not None:
             case = self.add(find_site(), self._subject.figures_in(found))
         if case is not None and not case.oom.source and case.recovery.state != WENT_ON:
-            case.exception = weakref.ref(error, self._let_go)
+            case.exception, case.error_id = weakref.ref(error, self._let_go), id(error)
 
     def _let_go(self, reference: weakref.ref[BaseException]) -> None:
         """If none of the program's frames is left by now, it has ended in a SystemExit that the handler raised."""
         case = self._latest
-        if case is not None and case.exception is reference and sys._getframe().f_back is None:
-            case.outlived_program = True
+        if case is not None and case.exception is reference:
+            case.error_id, case.outlived_program = None, sys._getframe().f_back is None
 
     # On the job's threads, as they deal with an error.
 
@@ -101,8 +108,14 @@ class OomWatch:
         """The job prints or logs it. That may be all that is ever seen of a library's error."""
         if _exit.has_reached_the_top(error):
             self.ends_in(error)
-        elif self._case_of(error) is not None:
+        elif (case := self._case_of(error)) is not None:
+            if _site.matches(_POOL_WORKER, _stacks.calls_in(error.__traceback__)[-1:]):
+                case.recovery.passed_on()
             self._tell()
+
+    def ended_thread(self, error: BaseException) -> None:
+        if (case := self._case_of(error)) is not None:
+            case.ended_thread = True
 
     def ends_in(self, error: BaseException, exit_status: int | None = None) -> None:
         """`error` has reached the top; or, with `exit_status`, the job exits while it handles it."""
@@ -135,28 +148,36 @@ class OomWatch:
     def look(self, *, is_idle: bool = False) -> None:
         self._look_at_last_printed()
         if is_idle or self.is_open():  # a rank that hangs after a library's error shows it nowhere else
-            self._follow()
+            self._follow(is_idle)
             self._tell()
 
     def open_oom(self) -> Oom | None:
         told = self._told
         return told.oom if told is not None and told.told != WENT_ON else None
 
-    def _follow(self) -> None:
-        candidate = self._latest.exception() if self._latest else None
-        in_hand = list(map(self._case_of, _stacks.errors_in_hand(candidate)))
+    def _follow(self, may_examine: bool) -> None:
+        """An exception holds the tensors that a retry needs, so in a job that is at work only its id is looked at."""
+        ids = _stacks.ids_of_errors_in_hand()
+        if ids is not None:
+            if may_examine and ids - {*self._examined, self._latest and self._latest.error_id}:
+                self._examined = {id(error): self._case_of(error) for error in _stacks.errors_in_hand()}
+            self._examined = {key: case for key, case in self._examined.items() if key in ids}
         case, subject = self._latest, self._subject
         if case is None:
             return
         now, has_peers = subject.progress(), subject.has_peers()
         is_idle = case.recovery.is_idle(now)
-        calls = _stacks.others_calls() if is_idle else []
+        if ids is not None:
+            in_handler = case.error_id in ids or case in self._examined.values()
+        else:
+            in_handler = case.error_id is not None and (not is_idle or _stacks.is_being_handled(case.exception()))
+        calls, trains = (_stacks.others_calls(), subject.trains()) if is_idle else ([], False)
         case.recovery.looked(
             now,
-            in_handler=case in in_hand,
+            in_handler=in_handler or (case.ended_thread and trains),
             has_peers=has_peers,
             is_debugged=_site.matches(_DEBUGGING, calls),
-            is_awaited=is_idle and has_peers and (_site.matches(_BARRIER, calls) or subject.trains()),
+            is_awaited=has_peers and _site.matches(_COLLECTIVE if trains else _BARRIER, calls),
         )
 
     # On either.
@@ -200,6 +221,7 @@ class OomWatch:
     def _tell(self) -> None:
         """Sends what is new. A process that lived to fail again has caught the OOM before."""
         if not self._telling.acquire(timeout=EXAMINATION_SECONDS):
+            _faults.failing(HOOK, TimeoutError())
             return
         try:
             now = time.monotonic()
@@ -226,8 +248,9 @@ class OomWatch:
         state = case.recovery.state
         if state == case.told:
             return
-        oom, site, error = case.oom._replace(state=state), case.site, case.exception()
-        if error is not None and not self.has_observer:  # it may have been made only on reaching its handler
+        oom, site = case.oom._replace(state=state), case.site
+        # With no observer the stack is from when the exception was made, which may have been only in its handler.
+        if state == FATAL and not self.has_observer and (error := case.exception()) is not None:
             site = site._replace(calls=_stacks.calls_in(error.__traceback__) + site.calls)
         if case.told is None or site is not case.site:
             oom = oom._replace(phase=site.phase(), line=site.users_line())
@@ -237,5 +260,6 @@ class OomWatch:
         self._subject.tell(case.oom)
 
 
-def _fingerprint(error: BaseException) -> tuple[int, int]:
-    return id(error), id(error.args)
+def _fingerprint(error: BaseException) -> Fingerprint:
+    """Its address alone would not do, since the next exception often gets the same one."""
+    return id(error), id(type(error)), hash(_errors.text_of(error))

@@ -20,6 +20,28 @@ def before_call(hook: str, owner: Any, name: str, callback: Callable[..., None])
     _wrap(hook, owner, name, as_hook(hook, callback), None, once=False)
 
 
+def before_builtin(hook: str, module: Any, name: str, callback: Callable[..., None]) -> None:
+    """The same for a built-in function, which pickles by its name and does not bind as a method."""
+    before_call(hook, module, name, callback)
+    wrapper = getattr(module, name)
+    members = {"__call__": staticmethod(wrapper), "__reduce__": lambda self: name, "__module__": module.__name__}
+    stand_in = functools.update_wrapper(type(name, (), members)(), wrapper, ("__name__", "__qualname__", "__doc__"))
+    setattr(module, name, stand_in)
+
+
+def after_making(hook: str, error_class: Any, callback: Callable[..., None]) -> None:
+    """`after_call` for an exception's `__init__`, whose built-in original torch.compile cannot trace."""
+    original, after, is_traced = error_class.__init__, as_hook(hook, callback), tracing_test()
+
+    def init(error: BaseException, *args: Any, **kwargs: Any) -> None:
+        if not is_traced():
+            original(error, *args, **kwargs)
+            after(error)
+
+    hide_from_compiler(init)
+    error_class.__init__ = init
+
+
 def after_call_in(hook: str, module_name: str, path: str, callback: Callable[..., None], *, once: bool = False) -> None:
     """The same for "function" or "Class.method" of a module, once the job has imported it."""
     owner, _, name = path.rpartition(".")

@@ -57,6 +57,7 @@ class Rank:
         self.ending = Ending(self)
         self._trained = TrainedModel(self._torch, shared.models)
         self._loaded = LoadedWeights(self._torch, shared.models)
+        self._passes = _stacks.PassWatch()
         self._starting = threading.Lock()
         self.reporter: Reporter | None = None
         self.group: tuple[int, int] | None = None
@@ -110,8 +111,11 @@ class Rank:
 
     def _start(self) -> None:
         if self.reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
-            self.shared.main_frame.find()
-            self.reporter = Reporter(self)
+            try:
+                self.shared.main_frame.find()
+                self.reporter = self.reporter or Reporter(self)
+            finally:
+                self._starting.release()
 
     def abandon(self) -> None:
         if self.reporter is not None:
@@ -192,7 +196,7 @@ class Rank:
         windows = allocators.windows
         if any(window.high_bytes > window.stepped_peak_bytes for window in windows.values()):
             floors = {device: (window.low or window.latest).allocated_bytes for device, window in windows.items()}
-            in_same_pass, weights = _stacks.is_in_same_pass(), self._loaded.update(floors)
+            in_same_pass, weights = self._passes.is_in_same(sum(floors.values())), self._loaded.update(floors)
             for device, window in windows.items():
                 window.in_same_pass, window.weights_bytes = in_same_pass, weights.get(device, 0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import NamedTuple
 
-PENDING, HANDLED, WENT_ON, FATAL = "pending", "handled", "went on", "fatal"
+PENDING, HANDLED, PASSED_ON, WENT_ON, FATAL = "pending", "handled", "passed on", "went on", "fatal"
 
 STUCK_SECONDS = 30.0
 HANDLED_SECONDS = 1.0  # an exception can be between two handlers for a moment
@@ -39,6 +39,7 @@ class Recovery:
     def __init__(self, at_failure: Progress) -> None:
         self.state = PENDING
         self._at_failure = self._last_work = at_failure
+        self._first_work: Progress | None = None
         self._is_dying = False
 
     def is_idle(self, now: Progress) -> bool:
@@ -47,22 +48,27 @@ class Recovery:
     def looked(self, now: Progress, *, in_handler: bool, has_peers: bool, is_debugged: bool, is_awaited: bool) -> None:
         """`is_awaited`: its peers cannot go on without the work that failed."""
         if now.shows_work_since(self._last_work):
-            self._last_work = now
-        age_seconds = now.seconds - self._at_failure.seconds
-        worked_seconds = self._last_work.seconds - self._at_failure.seconds
-        is_stuck = (has_peers or not self._is_busy(now)) if in_handler else is_awaited
-        if now.steps > self._at_failure.steps:
+            self._first_work, self._last_work = self._first_work or now, now
+        has_stepped, age_seconds = now.steps > self._at_failure.steps, now.seconds - self._at_failure.seconds
+        has_left = not in_handler and age_seconds >= HANDLED_SECONDS
+        is_waiting = self.is_idle(now) and not is_debugged
+        if has_stepped:
             self.state = WENT_ON
-        elif self._is_dying or self.state == WENT_ON:
+        elif self._is_dying:
             return
-        elif worked_seconds >= FALLBACK_SECONDS or (
-            worked_seconds and not in_handler and age_seconds >= HANDLED_SECONDS
-        ):
-            self.state = WENT_ON
-        elif self.is_idle(now) and is_stuck and not is_debugged:
+        elif is_waiting and in_handler and has_peers:  # also after a long checkpoint
             self.state = FATAL
-        elif not in_handler and self.state != FATAL and age_seconds >= HANDLED_SECONDS:
+        elif self.state == WENT_ON or self._keeps_working(has_left):
+            self.state = WENT_ON
+        elif is_waiting and (not self._is_busy(now) if in_handler else is_awaited):
+            self.state = FATAL
+        elif has_left and self.state in (PENDING, HANDLED):
             self.state = WENT_ON if age_seconds >= SURVIVED_SECONDS else HANDLED
+
+    def passed_on(self) -> None:
+        """A pool's worker gives it to its parent, and then ends in the same way whatever that makes of it."""
+        if self.state != WENT_ON:
+            self.state = PASSED_ON
 
     def survived(self) -> None:
         self.state = WENT_ON
@@ -88,14 +94,19 @@ class Recovery:
 
     def exited(self, now: Progress, status: int | None, *, of_another_error: bool) -> None:
         """With a status that is not known, and no work since, the agent decides."""
-        if self._is_dying or self.state == WENT_ON:
+        has_worked = now.shows_work_since(self._at_failure)
+        if self._is_dying or self.state == WENT_ON or (self.state == PASSED_ON and not has_worked):
             return
         lived_on = self.state == HANDLED and now.seconds - self._at_failure.seconds >= FALLBACK_SECONDS
         was_stopped = self.state == HANDLED and status in _STOPPED_FROM_OUTSIDE
-        if status == 0 or was_stopped or (lived_on and of_another_error) or now.shows_work_since(self._at_failure):
+        if status == 0 or was_stopped or (lived_on and of_another_error) or (has_worked and self.state != FATAL):
             self.state = WENT_ON
         elif status is not None:
             self.state = FATAL
+
+    def _keeps_working(self, has_left_handler: bool) -> bool:
+        first, last = self._first_work, self._last_work
+        return first is not None and (has_left_handler or last.seconds - first.seconds >= FALLBACK_SECONDS)
 
     def _is_busy(self, now: Progress) -> bool:
         """As when it has fallen back on the CPU. With peers this says nothing, since a collective spins."""

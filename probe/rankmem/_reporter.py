@@ -116,7 +116,8 @@ class Reporter:
                 return
             try:
                 agent_stirred = self._sleep()
-            except Exception:  # the job closed descriptors that it did not open, or eventlet removed select.poll
+            except Exception as error:  # the job closed descriptors that it did not open
+                _faults.failing("reporter", error)
                 return
 
     def _turn(self, agent_stirred: bool) -> None:
@@ -176,6 +177,9 @@ class Reporter:
 
     def _sleep(self) -> bool:
         """Returns whether there is news on the stream."""
+        if not hasattr(select, "poll"):  # eventlet removes it
+            time.sleep(LOOK_SECONDS)
+            return True
         poller = select.poll()  # select() fails on descriptors above 1023, which jobs do reach
         poller.register(self._bell, select.POLLIN)
         if self._stream is not None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 import sys
-import threading
 from types import FrameType, TracebackType
-from typing import Callable, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from rankmem._heap import no_collection
 
+_RISE_BYTES = 32 << 20
 # The functions that make one pass over a model, by name and then by file.
 _PASSES = {
     "_call_impl": re.compile(r"/torch/nn/modules/module\.py$"),
@@ -52,7 +54,21 @@ def calls_in(traceback: TracebackType | None) -> list[Call]:
     return calls[::-1]
 
 
-def is_in_same_pass() -> bool:
+class PassWatch:
+    """It looks only while the floor rises, since a look holds the job's frames for a moment."""
+
+    def __init__(self) -> None:
+        self._floor_bytes = 0
+        self._looks_next = False
+
+    def is_in_same(self, floor_bytes: int) -> bool:
+        has_risen, self._floor_bytes = floor_bytes > self._floor_bytes + _RISE_BYTES, floor_bytes
+        is_same = (has_risen or self._looks_next) and _is_in_same_pass()
+        self._looks_next = has_risen or is_same
+        return is_same
+
+
+def _is_in_same_pass() -> bool:
     """Whether a thread is still in the forward pass, backward pass or optimizer step that it was in when last asked.
 
     A frame's address is reused at once, so the outermost frame of a pass is marked instead. The mark only keeps a
@@ -66,28 +82,35 @@ def is_in_same_pass() -> bool:
     return is_same
 
 
-def errors_in_hand(candidate: BaseException | None = None) -> list[BaseException]:
-    """What each thread is handling, in an `except`, a `finally` or an `__exit__`.
+def errors_in_hand() -> list[BaseException]:
+    """What each thread is handling, in an `except`, a `finally` or an `__exit__`. It needs Python 3.10."""
+    with no_collection():
+        return [error for error in _handled() if error is not None]
 
-    Before Python 3.10 only `candidate` can be asked about: the frame that caught it is then still running.
-    """
-    current: Callable[[], dict[int, object]] | None = getattr(sys, "_current_exceptions", None)
-    if current is not None:
-        with no_collection():
-            handled = current().values()
-        errors = (each[1] if isinstance(each, tuple) else each for each in handled)  # tuples until 3.12
-        return [error for error in errors if isinstance(error, BaseException)]
-    if candidate is None or candidate.__traceback__ is None:
-        return []
+
+def ids_of_errors_in_hand() -> set[int] | None:
+    """The same in one call that stays in C, so that none is held while the job runs. None before Python 3.10."""
+    if not hasattr(sys, "_current_exceptions"):
+        return None
+    with no_collection():
+        return set(map(id, _handled())) - {id(None)}
+
+
+def is_being_handled(error: BaseException | None) -> bool:
+    """For older Pythons: whether the frame that caught it is still running."""
     running = (frame for innermost in _other_frames() for frame in _outwards(innermost))
-    return [candidate] if candidate.__traceback__.tb_frame in running else []
+    return error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame in running
+
+
+def _handled() -> Iterator[Any]:
+    states = itertools.chain.from_iterable(map(dict.values, itertools.starmap(vars(sys)["_current_exceptions"], [()])))
+    return states if sys.version_info >= (3, 12) else map(operator.itemgetter(1), states)
 
 
 def _other_frames() -> list[FrameType]:
+    """No local may hold this call's own frame: that cycle would keep every thread's tensors alive."""
     with no_collection():  # some Pythons deadlock if one starts inside this call
-        frames = sys._current_frames()
-    frames.pop(threading.get_ident(), None)  # a frame that held itself would keep all its callers' tensors alive
-    return list(frames.values())
+        return [frame for frame in sys._current_frames().values() if frame.f_code is not _other_frames.__code__]
 
 
 def _is_a_pass(frame: FrameType) -> bool:

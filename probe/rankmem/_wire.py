@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _TEXT_LIMIT = 200  # characters
-_RECOVERIES = {_recovery.HANDLED: 1, _recovery.WENT_ON: 2}
+_RECOVERIES = {_recovery.HANDLED: 1, _recovery.WENT_ON: 2, _recovery.PASSED_ON: 3}
 
 
 class Oom(NamedTuple):

@@ -59,6 +59,20 @@ def test_every_oom_of_a_storm_is_counted(nursery):
     assert (job["caught_ooms"], job["alerts"]) == (5000, [])
 
 
+def test_the_probes_thread_never_holds_what_a_retry_needs(nursery):
+    assert nursery.start("probe_cases.retries", times=1500).result() == 0
+
+
+@pytest.mark.parametrize("name", ["waits_for_a_dead_thread", "hangs_after_a_librarys_error"])
+def test_a_rank_that_is_stuck_pages_while_it_lives(nursery, name):
+    job = nursery.start(f"probe_cases.{name}").job(lambda job: any(oom["fatal"] for oom in job["ooms"]))
+    assert ([alert["name"] for alert in job["alerts"]], job["ranks"][0]["state"]) == (["OutOfMemory"], "live")
+
+
+def test_the_wrapped_exits_still_pickle_and_do_not_bind(nursery):
+    assert nursery.start("probe_cases.uses_exits_as_values").result() == [3, True, True]
+
+
 def test_its_hooks_on_modules_break_no_graph_and_cause_no_recompilation(nursery):
     assert nursery.start("probe_cases.compiles_code_that_makes_modules").result() == 1
 

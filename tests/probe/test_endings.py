@@ -39,6 +39,8 @@ def node():
         ("library, printed, exit 1", 1, ["fatal"]),
         ("library, logged, exit 1 later", 1, ["fatal"]),
         ("library, logged, returns", 0, ["caught"]),
+        ("uncaught, after a console", 1, ["fatal"]),
+        ("in a pool's worker", 0, ["unknown"]),
         ("forked child", 1, ["fatal"]),
         ("forked child, library", 1, ["fatal"]),
         ("spawned child, library", 1, ["fatal"]),

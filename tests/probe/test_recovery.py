@@ -58,6 +58,15 @@ def test_who_is_stuck_after_half_a_minute(has_peers, doing, state):
     assert process.spends(2, **doing) == state
 
 
+@pytest.mark.parametrize("saving_seconds", [1, 20])
+def test_a_rank_that_saves_in_its_handler_and_then_hangs_is_stuck(saving_seconds):
+    process = Process(has_peers=True)
+    process.spends(6, in_handler=True)
+    process.spends(saving_seconds, in_handler=True, allocated_bytes=GIB)
+    assert process.spends(31, in_handler=True) == FATAL
+    assert process.exits(1) == FATAL
+
+
 def test_a_stuck_rank_that_goes_on_has_caught_it_after_all():
     process = Process()
     assert process.spends(40, in_handler=True) == FATAL

@@ -33,8 +33,15 @@ from rankmem._reporter import Reporter
 
 threading.Thread.start = threading.Thread.run
 del select.poll
-Reporter(types.SimpleNamespace(identity=lambda: None, look=lambda: None))
-print(len(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+looks = []
+
+def look():
+    if len(looks) == 2:  # it has slept and woken with no poll
+        print(len(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        raise SystemExit
+    looks.append(1)
+
+Reporter(types.SimpleNamespace(identity=lambda: None, look=look))
 """
 
 

@@ -20,6 +20,7 @@ STATES = {
     _recovery.PENDING: {},
     _recovery.HANDLED: {"recovery": pb.RECOVERY_HANDLED},
     _recovery.WENT_ON: {"recovery": pb.RECOVERY_WENT_ON},
+    _recovery.PASSED_ON: {"recovery": pb.RECOVERY_PASSED_ON},
     _recovery.FATAL: {"escaped": True},
 }
 NEWER_FIELDS = b"\xf8\x07\x96\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x02hi" + b"\xfd\x07" + bytes(4)

@@ -3,6 +3,10 @@
 import contextlib
 import copy
 import os
+import pickle
+import signal
+import sys
+import threading
 import time
 import traceback
 
@@ -11,7 +15,7 @@ from oom_fixable import WIDTH, block, layers, rows, small_trainer, step
 from torch import nn
 from torch.optim import optimizer as optimizers
 
-from rankmem import _counters, _model_size
+from rankmem import _counters, _model_size, _recovery, _reporter
 
 
 def strips_the_hook():
@@ -68,12 +72,60 @@ def storms(times):
             block(2)
 
 
+def retries(times):
+    """Returns how often a failed attempt's tensor outlived its handler, while the probe's thread kept looking."""
+
+    def attempt():
+        held = block(0.1)
+        return held, block(2)
+
+    _reporter.LOOK_SECONDS, outlived = 0.001, 0
+    block(0.01)
+    for _ in range(times):
+        try:
+            attempt()
+        except torch.OutOfMemoryError:
+            time.sleep(0.001)
+        outlived += bool(torch.cuda.memory_allocated())
+    return outlived
+
+
+def waits_for_a_dead_thread():
+    _recovery.STUCK_SECONDS = 2
+    small_trainer()()
+    threading.Thread(target=block, args=(2,)).start()
+    signal.pause()
+
+
+def hangs_after_a_librarys_error():
+    _recovery.STUCK_SECONDS = 2
+    block(0.01)
+    try:
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+    finally:
+        signal.pause()
+
+
+def uses_exits_as_values():
+    class Holder:
+        leave = sys.exit
+
+    try:
+        Holder().leave(3)
+    except SystemExit as ending:
+        return [ending.code, *(pickle.loads(pickle.dumps(each)) is each for each in (sys.exit, os._exit))]
+
+
 def compiles_code_that_makes_modules():
     """Returns the number of graphs."""
     model, graphs = nn.ModuleList(layers(3)), []
 
     @torch.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     def loss(batch):
+        try:
+            raise torch.OutOfMemoryError("too long")
+        except torch.OutOfMemoryError:
+            batch = batch + 1
         for layer in model[:2]:
             batch = layer(batch)
         return nn.CrossEntropyLoss(weight=torch.ones(WIDTH, device="cuda"))(batch, batch)

@@ -40,7 +40,9 @@ class Outcomes:
             self._settle(collector_pb2.OUTCOME_FATAL)
 
     def exited(self, status: int | None, *, said_goodbye: bool) -> None:
-        if status == 0 or (self._is_handled and status in _STOPPED_FROM_OUTSIDE):
+        if self._last is not None and self._last.oom.recovery == rank_pb2.RECOVERY_PASSED_ON:
+            self._settle(collector_pb2.OUTCOME_UNKNOWN)
+        elif status == 0 or (self._is_handled and status in _STOPPED_FROM_OUTSIDE):
             self._settle(collector_pb2.OUTCOME_CAUGHT)
         elif status is None and (said_goodbye or self._is_handled):
             self._settle(collector_pb2.OUTCOME_UNKNOWN)

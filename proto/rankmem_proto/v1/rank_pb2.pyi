@@ -11,9 +11,11 @@ class Recovery(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECOVERY_UNSPECIFIED: _ClassVar[Recovery]
     RECOVERY_HANDLED: _ClassVar[Recovery]
     RECOVERY_WENT_ON: _ClassVar[Recovery]
+    RECOVERY_PASSED_ON: _ClassVar[Recovery]
 RECOVERY_UNSPECIFIED: Recovery
 RECOVERY_HANDLED: Recovery
 RECOVERY_WENT_ON: Recovery
+RECOVERY_PASSED_ON: Recovery
 
 class RankMessage(_message.Message):
     __slots__ = ("identity", "sample", "oom", "goodbye", "census", "ack_id")

@@ -1,5 +1,6 @@
 """Ends in the way that its argument names. Its parent collects it at once, so the kernel keeps no status to read."""
 
+import concurrent.futures
 import logging
 import multiprocessing
 import os
@@ -58,7 +59,19 @@ def in_child(method, fail):
     child.join()
 
 
+def in_pool(fail):
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        pool.submit(fail).exception()
+
+
+def after_a_console():
+    sys.ps1 = ">>> "
+    overflow()
+
+
 ENDINGS = {
+    "in a pool's worker": lambda: in_pool(library_fails),
+    "uncaught, after a console": after_a_console,
     "returns": lambda: handling(overflow),
     "uncaught": overflow,
     "exit 0 in handler": lambda: handling(overflow, lambda: sys.exit(0)),
