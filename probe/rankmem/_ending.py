@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from rankmem import _allocator, _exit, _wire
+from rankmem import _allocator, _exit, _process, _wire
 from rankmem._containment import contained
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Ending:
             self._leave(0)
         elif error is not None and _exit.has_reached_the_top(error):
             self._leave(None if isinstance(error, KeyboardInterrupt) else 1, of_an_error=True)
-        else:
+        elif self._asked_status is not None or _process.parent_pid() is None:  # a forked child goes on to os._exit
             self._leave(self._asked_status)
 
     def _leave(self, status: int | None, *, in_hand: BaseException | None = None, of_an_error: bool = False) -> None:
