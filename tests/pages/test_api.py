@@ -25,7 +25,7 @@ def ids(answer):
 def test_live_jobs_come_by_risk_and_before_finished_ones(stage):
     stage.play("pipeline")
     stage.hear(made_up("roomy", 2, stages=2, user="Grace"))
-    stage.play("leak", share=0.62)
+    stage.play("leak", share=0.7)
     stage.play("healthy_ddp", share=0.7)
     answer = get(stage, "jobs")
     assert ids(answer) == ["leak", "healthy_ddp", "roomy", "pipeline"]

@@ -80,7 +80,7 @@ def ink(page, name):
 
 def test_a_leak_is_followed_from_the_list_to_its_rank_and_on_to_its_oom(stage, tab):
     stage.play("pipeline", share=0.7)
-    finish = stage.play("leak", share=0.62, node="gpu-7")
+    finish = stage.play("leak", share=0.7, node="gpu-7")
     page = tab.open(f"{stage.url}/?token=secret")
     expect(page.locator("h1")).to_have_text("2 jobs running; 1 needs attention.")
     expect(page.locator("a.job")).to_have_text(["leak", "pipeline"])

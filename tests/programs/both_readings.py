@@ -22,7 +22,7 @@ moves = [
 ]
 ours, torchs = [allocators.read(0)], [allocators._ask_torch(0)]
 for _ in range(400):
-    with contextlib.suppress(RuntimeError):  # a full card, in either of torch's wordings
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
         chance.choice(moves)()
     ours.append(allocators.read(0))
     torchs.append(allocators._ask_torch(0))

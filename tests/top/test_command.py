@@ -54,7 +54,7 @@ def tmux(bare_host):
 def test_it_follows_a_job_through_a_restart_of_the_collector(tmux):
     address = Address.parse(free_address())
     with Stage(listen=address) as stage:
-        finish = stage.play("leak", share=0.62)
+        finish = stage.play("leak", share=0.7)
         stage.hear(made_up("large", 1024, stages=16))
         tmux.run(RANKMEM, "top", "--collector", stage.target)
         tmux.shows(r"2 jobs running, 1 needs attention(.*\n)+›▲ At risk +leak .* \d+ s$")
@@ -120,7 +120,7 @@ def test_a_pipe_gets_it_once_through_the_agent(bare_host):
 def test_with_no_agent_it_shows_what_a_run_has_stored(bare_host):
     assert "No job is running" in bare_host.finish(RANKMEM, "top").stdout
     with Stage(history=HistorySettings(bare_host.folder / "data")) as stage:
-        stage.play("leak", share=0.62)
+        stage.play("leak", share=0.7)
 
         def labels():
             return [

@@ -25,7 +25,7 @@ KEYS = ["up", "down", "page_up", "page_down", "home", "end", "enter", "escape", 
 @pytest.fixture(scope="module")
 def jobs():
     with Stage() as stage:
-        stage.play("leak", share=0.62)
+        stage.play("leak", share=0.7)
         stage.play("neighbour")
         stage.play("cpu_only", share=0.7)
         stage.hear(made_up("large", 64, stages=4))

@@ -70,6 +70,8 @@ class RankState:
         """Where the kernel keeps the exit status to itself, only the OOM killer's own count makes a death a kill."""
         if self.exit is None or (self.exit.HasField("status") and self.exit.status != -signal.SIGKILL):
             return
+        if self._said_goodbye and not self.exit.HasField("status"):
+            return
         death = Oom(id=f"{self.identity.process_id}-killed", at=at, steps=self._steps)
         # With no probe even a success looks like vanishing, so a kill somewhere on the node is too little to go by.
         own_counters = [name for name in self.kill_counters[:1] if name != NODE_COUNTER]
