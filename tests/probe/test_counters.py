@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem._counters import find_tail
+from rankmem._counters import Reading, find_tail
 from support.host import PROGRAMS, PYTHON, TESTS
 
 SEGMENT_BYTES = 2 << 20
@@ -61,6 +61,5 @@ def test_every_figure_equals_torchs_own(hosts, request, is_oldest, settings):
     assert result.returncode == 0, result.stderr
     ours, torchs = json.loads(result.stdout)
     assert ours == torchs
-    assert all(
-        len(set(column)) > 1 for column in list(zip(*ours, strict=True))[1:4] + list(zip(*ours, strict=True))[5:]
-    )
+    unmoved = {name for name, *column in zip(Reading._fields, *ours, strict=True) if len(set(column)) == 1}
+    assert unmoved <= ({"device", "stranded_bytes", "retries", "ooms"} if settings else {"device"})

@@ -22,7 +22,7 @@ moves = [
 ]
 ours, torchs = [allocators.read(0)], [allocators._ask_torch(0)]
 for _ in range(400):
-    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+    with contextlib.suppress(RuntimeError):  # on gpusim, a failure to expand a segment is a plain CUDA error
         chance.choice(moves)()
     ours.append(allocators.read(0))
     torchs.append(allocators._ask_torch(0))
