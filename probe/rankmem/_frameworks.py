@@ -38,12 +38,16 @@ class Frameworks:
         after_import(HOOK, "vllm.distributed.parallel_state", lambda state: _watch_state(state, self._vllm))
         for module, path, callback in (
             ("torch.distributed.pipelining.stage", "_PipelineStageBase.__init__", self._stage),
-            ("torch.distributed.fsdp._fully_shard._fsdp_init", "_init_default_mesh", self._default_fsdp_mesh),
             ("deepspeed.runtime.pipe.topology", "PipelineParallelGrid.__init__", self._deepspeed_grid),
             ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model", self._deepspeed_engine),
         ):
             after_call_in(HOOK, module, path, callback)
         after_import(HOOK, "torch.distributed.device_mesh", self._watch_meshes)
+        after_import(HOOK, "torch.distributed.fsdp._fully_shard._fsdp_init", self._watch_default_mesh)
+
+    def _watch_default_mesh(self, module: Any) -> None:
+        name = "_init_default_mesh" if hasattr(module, "_init_default_mesh") else "_init_default_fully_shard_mesh"
+        after_call(HOOK, module, name, self._default_fsdp_mesh)
 
     def _watch_meshes(self, module: Any) -> None:
         mesh = module.DeviceMesh
