@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's cards instead of gpusim")
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/e2e/golden")
 
 
 def pytest_sessionstart(session):
