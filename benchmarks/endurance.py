@@ -15,13 +15,13 @@ import psutil
 from benchmarks.fleet_load import MIB, Node
 from benchmarks.machine import simulated_host
 from benchmarks.table import Row, figure
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.exposition.text import families
-from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings, Retention
+from rankmem_collector.metrics.health import Health
+from rankmem_collector.metrics.scrape import Scraper
+from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
+from rankmem_core.alerts.thresholds import Thresholds
 from support.host import fetch
 from support.rank import Rank
 

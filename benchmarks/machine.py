@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks import ROOT
-from support.host import Host
+from support.host import PACKAGE_FOLDERS, Host
 
 MIB = 1 << 20
 
@@ -17,7 +17,7 @@ MIB = 1 << 20
 @contextlib.contextmanager
 def simulated_host(mib: int = 40960) -> Iterator[Host]:
     """Eight simulated cards. The code has its bytecode, as it does once installed."""
-    for folder in ("probe", "proto", "agent", "collector", "cli"):
+    for folder in PACKAGE_FOLDERS:
         compileall.compile_dir(ROOT / folder, quiet=2)
     with contextlib.closing(Host("benchmark", real_gpu=False, mib=mib)) as host:
         yield host

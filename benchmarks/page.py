@@ -8,14 +8,14 @@ import time
 from dataclasses import replace
 
 from benchmarks.table import Row, spread
-from pages.browser import chromium
-from pages.stage import Stage, made_up
-from rankmem_cli.client import Client
 from rankmem_cli.top.asking import current_jobs
 from rankmem_cli.top.browsing import Browser
 from rankmem_cli.top.feed import snapshot_of
 from rankmem_cli.top.screens import screen
-from rankmem_collector.pages.sharing import KEPT_FOR_COSTS, LEAST_SECONDS, MOST_SECONDS
+from rankmem_client.client import Client
+from rankmem_collector.web.sharing import KEPT_FOR_COSTS, LEAST_SECONDS, MOST_SECONDS
+from support.browser import chromium
+from support.stage import Stage, made_up
 
 ROUNDS = 3
 TARGET_LOAD = "1 job of 1,024 ranks"

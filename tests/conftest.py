@@ -1,12 +1,16 @@
 import compileall
 import contextlib
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rankmem_cli.main import main
 from support.alertmanager import Webhook
-from support.host import TESTS, Host
+from support.command import Said
+from support.host import PACKAGE_FOLDERS, TESTS, Host
+from support.stage import Stage
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,7 +26,7 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     """Where PYTHONDONTWRITEBYTECODE is set, each of the hundreds of commands that tests start would compile itself."""
     if not hasattr(session.config, "workerinput"):
-        for folder in ("probe", "proto", "agent", "collector", "cli"):
+        for folder in PACKAGE_FOLDERS:
             compileall.compile_dir(TESTS.parent / folder, quiet=2)
 
 
@@ -73,3 +77,29 @@ def oldest_torch_python():
 def webhook():
     with contextlib.ExitStack() as stack:
         yield Webhook(stack)
+
+
+@pytest.fixture
+def data_dir(bare_host):
+    return bare_host.folder / "data"
+
+
+@pytest.fixture
+def rankmem(bare_host, monkeypatch, capsys):
+    """The command as a user of `bare_host` has it, run in this process to save its imports."""
+    monkeypatch.setattr(os, "environ", dict(bare_host.env))
+    monkeypatch.chdir(bare_host.folder)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rankmem", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Said(exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def stage():
+    with Stage() as made:
+        yield made

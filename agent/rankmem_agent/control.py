@@ -8,10 +8,10 @@ from typing import Any
 
 import grpc
 
-from rankmem_agent import peers
-from rankmem_agent.cards import CardSource
-from rankmem_agent.rank_service import RankService
-from rankmem_agent.streams import Process
+from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.ranks import peers
+from rankmem_agent.ranks.service import RankService
+from rankmem_agent.ranks.streams import Process
 from rankmem_proto import rpc
 from rankmem_proto.v1 import control_pb2
 from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest, JobFault, Probes

@@ -5,9 +5,9 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from rankmem_agent.cards import CardSource
-from rankmem_agent.host import HostSource
-from rankmem_agent.rank_service import RankService
+from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.host.reader import HostSource
+from rankmem_agent.ranks.service import RankService
 from rankmem_agent.waiting import set_within
 from rankmem_proto.v1.observation_pb2 import Observation
 

@@ -11,21 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from rankmem_agent.cards import CardSource
-from rankmem_agent.cgroups import Cgroups
 from rankmem_agent.control import control_service
-from rankmem_agent.host import HostSource
-from rankmem_agent.last_words import Keeper, LastWords, listening, path_beside
+from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.host.cgroups import Cgroups
+from rankmem_agent.host.reader import HostSource
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.observer import observe
-from rankmem_agent.rank_service import RankService
-from rankmem_agent.relay import query_relay
-from rankmem_agent.spool import Spool
-from rankmem_agent.uplink import Uplink
+from rankmem_agent.ranks.exit_fallback import Keeper, LastWords, listening, path_beside
+from rankmem_agent.ranks.service import RankService
+from rankmem_agent.uplink.relay import query_relay
+from rankmem_agent.uplink.spool import Spool
+from rankmem_agent.uplink.uplink import Uplink
 from rankmem_agent.waiting import at_most
+from rankmem_client.members import Directory, Resolver
 from rankmem_proto import channels
 from rankmem_proto.address import Address, SetupError, look_up
-from rankmem_proto.members import Directory, Resolver
 from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport

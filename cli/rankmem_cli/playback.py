@@ -10,11 +10,11 @@ from google.protobuf.json_format import ParseError
 
 from rankmem_agent import recording
 from rankmem_agent.service import linked_agent
-from rankmem_cli.client import Client
 from rankmem_cli.past.timelines import with_timelines
-from rankmem_collector.documents import Document
+from rankmem_client.client import Client
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
+from rankmem_collector.state.reports import Document
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.observation_pb2 import Observation
 from rankmem_proto.v1.query_pb2 import JobsRequest

@@ -30,7 +30,7 @@ def is_page(path: Path | None) -> bool:
 def write(path: Path, jobs: list[dict[str, Any]]) -> None:
     """An earlier report is replaced whole or not at all."""
     if is_page(path):
-        from rankmem_collector.pages.one_file import one_file
+        from rankmem_collector.web.one_file import one_file
 
         text = one_file(jobs)
     else:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from rankmem_cli.options import NAME_LIMIT
 from rankmem_cli.readers.decoding import UnreadableError, whole_text
 from rankmem_collector.alerting.settings import RESERVED_LABELS, AlertSettings
-from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_core.alerts.thresholds import Thresholds
 
 SIZE_LIMIT_BYTES = 1 << 20
 _KINDS = {"thresholds": (dict, "a table"), "labels": (dict, "a table"), "alertmanagers": (list, "a list of URLs")}

@@ -9,7 +9,7 @@ import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rankmem_collector.health import Health
+from rankmem_collector.metrics.health import Health
 from rankmem_proto.address import Address
 from rankmem_proto.trust import Role, ServerTrust, bearer_digest, digest
 

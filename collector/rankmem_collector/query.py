@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from rankmem_collector.access import Gate
-from rankmem_collector.documents import Document, job_document
 from rankmem_collector.history.keeper import History
 from rankmem_collector.state import decode
 from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.reports import Document, job_document
 from rankmem_proto import rpc
 from rankmem_proto.v1.query_pb2 import (
     DescribeRequest,

@@ -12,16 +12,16 @@ from aiohttp import web
 from rankmem_collector.access import Gate
 from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.health import Health
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
-from rankmem_collector.intake.service import intake_service
-from rankmem_collector.pages.routes import page_routes
+from rankmem_collector.ingest.service import intake_service
+from rankmem_collector.metrics.health import Health
+from rankmem_collector.metrics.scrape import Scraper
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.limits import Budget, Limits
-from rankmem_collector.web import application, renewing_context
+from rankmem_collector.web.routes import page_routes
+from rankmem_collector.web.server import application, renewing_context
 from rankmem_proto import channels
 from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
 from rankmem_proto.credentials import Tokens

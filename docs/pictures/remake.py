@@ -14,14 +14,14 @@ from rich.terminal_theme import TerminalTheme
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1] / "tests"))
 
-from pages.browser import chromium  # noqa: E402
-from pages.stage import Stage, made_up  # noqa: E402
-from rankmem_cli.client import Client  # noqa: E402
 from rankmem_cli.top.asking import current_jobs  # noqa: E402
 from rankmem_cli.top.browsing import Browser  # noqa: E402
 from rankmem_cli.top.feed import snapshot_of  # noqa: E402
 from rankmem_cli.top.screens import screen  # noqa: E402
 from rankmem_cli.views.summary import summary  # noqa: E402
+from rankmem_client.client import Client  # noqa: E402
+from support.browser import chromium  # noqa: E402
+from support.stage import Stage, made_up  # noqa: E402
 
 COLOURS = ["11151c", "ff8585", "62cd92", "f0b24f", "72adf5", "c79bf0", "4fcbb6", "e4e8ef"]
 RGB = [tuple(bytes.fromhex(colour)) for colour in COLOURS]

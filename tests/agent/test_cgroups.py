@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from rankmem_agent.cgroups import Cgroups
-from rankmem_agent.host import HostSource
+from rankmem_agent.host.cgroups import Cgroups
+from rankmem_agent.host.reader import HostSource
 from rankmem_agent.model.kills import DYING_SECONDS
 from rankmem_agent.model.node import NodeModel
 from rankmem_proto.v1.collector_pb2 import KILL_BY_OOM_KILLER, KILL_UNEXPLAINED

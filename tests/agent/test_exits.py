@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from rankmem_agent.exits import exit_of
+from rankmem_agent.ranks.exits import exit_of
 
 
 @pytest.mark.parametrize(("ending", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $$", -9)])

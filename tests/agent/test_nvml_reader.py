@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from rankmem_agent.cards import CardSource
-from rankmem_agent.nvml import LIST_SECONDS, Nvml
+from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.nvml import LIST_SECONDS, Nvml
 from rankmem_proto.v1 import machine_pb2
 
 LIVE, OTHER, GONE = os.getpid(), os.getppid(), 1 << 22  # the kernel's PIDs stop short of the last

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rankmem_agent import peers
+from rankmem_agent.ranks import peers
 from rankmem_proto.local_socket import PROOF_KEY, proof_name
 from support.cards import holder
 from support.host import HOLLOW, PROGRAMS, PYTHON, RANKMEM, Collector, fetch

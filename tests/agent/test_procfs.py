@@ -6,7 +6,7 @@ import subprocess
 
 import psutil
 
-from rankmem_agent import procfs
+from rankmem_agent.host import procfs
 from support.waiting import wait_for
 
 

@@ -16,11 +16,11 @@ import grpc
 import psutil
 import pytest
 
-from rankmem_agent import quotas
-from rankmem_agent.cards import CardSource
 from rankmem_agent.control import CONTROL_SERVICE, control_service
-from rankmem_agent.quotas import Limits, OverLimitError, Quotas
-from rankmem_agent.rank_service import MESSAGES_PER_CYCLE, RankService
+from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.ranks import quotas
+from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas
+from rankmem_agent.ranks.service import MESSAGES_PER_CYCLE, RankService
 from rankmem_proto import channels, rpc
 from rankmem_proto.local_socket import proof_of_identity
 from rankmem_proto.v1.control_pb2 import ControlRequest
@@ -109,7 +109,7 @@ async def test_streams(served):
 
 
 @with_limits(processes=2)
-@mock.patch("rankmem_agent.streams.RECONNECT_SECONDS", 300)
+@mock.patch("rankmem_agent.ranks.streams.RECONNECT_SECONDS", 300)
 async def test_processes_count_until_they_are_reported_gone(served):
     for name in ("a", "b", "a"):
         rank = await served.join(GREEDY, process_id=name)

@@ -6,10 +6,10 @@ import types
 
 from google.protobuf.message import Message
 
-from rankmem_agent.backlog import Backlog
-from rankmem_agent.last_words import LastWords
 from rankmem_agent.model.node import PROBE_GRACE_SECONDS, NodeModel
-from rankmem_agent.quotas import Limits, Quotas
+from rankmem_agent.ranks.exit_fallback import LastWords
+from rankmem_agent.ranks.quotas import Limits, Quotas
+from rankmem_agent.uplink.backlog import Backlog
 from rankmem_proto.v1.machine_pb2 import NVML_STATE_OK, Card, Cards, Holder
 from rankmem_proto.v1.observation_pb2 import Departure, HostProcess, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import Allocator, Census, Identity, Oom, RankMessage, Sample

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from rankmem._identity import Process, resolve
-from rankmem_agent.unprobed import guess_identity, identity_from
+from rankmem_agent.host.unprobed import guess_identity, identity_from
 from support.host import PYTHON
 
 UID, CONTAINER = "5d0c6a3e-7f21-4c8e-9a4b-0e6f1b2c3d4e", "0123456789abcdef" * 4

@@ -2,8 +2,8 @@
 
 import signal
 
-from rankmem_agent import backlog
 from rankmem_agent.service import linked_agent
+from rankmem_agent.uplink import backlog
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
 from rankmem_proto.address import ANY_LOCAL_PORT, Address

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rankmem_agent.workers import Workers
+from rankmem_agent.host.workers import Workers
 from support.host import PYTHON
 from support.raw_rank import as_user
 

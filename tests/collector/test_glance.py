@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from rankmem_collector.intake.glance import Glance, used_cards
-from rankmem_collector.intake.lull import Lull
+from rankmem_collector.ingest.glance import Glance, used_cards
+from rankmem_collector.ingest.lull import Lull
 from rankmem_proto.v1.collector_pb2 import NodeReport
 
 GIB = 1 << 30

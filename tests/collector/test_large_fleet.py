@@ -5,11 +5,11 @@ from itertools import pairwise
 import pytest
 from benchmarks.fleet_load import MIB, make_nodes
 
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.health import Health
-from rankmem_collector.intake.lateness import Lateness
-from rankmem_collector.intake.stream import Stream
+from rankmem_collector.ingest.lateness import Lateness
+from rankmem_collector.ingest.stream import Stream
+from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS, Fleet, lull_seconds
+from rankmem_core.alerts.thresholds import Thresholds
 from support.scrape import scraped_samples
 
 

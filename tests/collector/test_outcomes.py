@@ -11,11 +11,11 @@ from rankmem_cli.views.job_list import job_list
 from rankmem_cli.views.stored_job import print_stored_job
 from rankmem_cli.views.summary import print_summaries
 from rankmem_cli.views.tables import show
-from rankmem_collector.analysis.ooms import KEPT_CAUGHT
+from rankmem_client.merging import merged
 from rankmem_collector.history.records import Record
-from rankmem_collector.pages.verdicts import END_UNKNOWN, STILL_ALIVE, brief_verdict, outcome, verdict
-from rankmem_collector.pages.views import job_row
-from rankmem_proto.merging import merged
+from rankmem_collector.web.verdicts import END_UNKNOWN, STILL_ALIVE, brief_verdict, outcome, verdict
+from rankmem_collector.web.views import job_row
+from rankmem_core.oom.log import KEPT_CAUGHT
 from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.query_pb2 import JobsReply, JobsRequest
 from rankmem_proto.v1.rank_pb2 import Census, Parts

@@ -2,11 +2,11 @@
 
 import pytest
 
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.health import Health
-from rankmem_collector.intake.lateness import Lateness
-from rankmem_collector.intake.stream import Stream
+from rankmem_collector.ingest.lateness import Lateness
+from rankmem_collector.ingest.stream import Stream
+from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS, Fleet
+from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import NodeReport
 
 MIB, GIB = 1 << 20, 1 << 30

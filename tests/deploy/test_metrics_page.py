@@ -3,7 +3,7 @@
 import re
 
 from deploy.scraped_demo import ONE_ROUND
-from rankmem_collector.exposition.catalogue import HELP
+from rankmem_collector.metrics.catalogue import HELP
 from support.host import TESTS
 from support.prometheus import DEPLOY
 

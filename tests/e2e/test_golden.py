@@ -10,10 +10,10 @@ import pytest
 
 from rankmem_agent.model.node import NodeModel
 from rankmem_cli.views.summary import print_summaries
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.exposition.text import families
+from rankmem_collector.metrics.scrape import Scraper
+from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
+from rankmem_core.alerts.thresholds import Thresholds
 from scenarios.replay import observations_of, replay
 
 GOLDEN = Path(__file__).with_name("golden")

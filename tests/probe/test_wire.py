@@ -9,7 +9,7 @@ from rankmem import _recovery, _wire
 from rankmem._allocator import Window
 from rankmem._counters import Reading
 from rankmem._identity import Place
-from rankmem_agent.rank_messages import check
+from rankmem_agent.ranks.messages import check
 from rankmem_proto.v1 import rank_pb2 as pb
 
 SIZE = st.integers(0, 2**64 - 1) | st.sampled_from([0, 127, 128, 2**32, 2**63])

@@ -6,5 +6,5 @@ from rankmem_cli import daemon
 from rankmem_cli.main import main
 
 daemon.quieten_grpc()
-with mock.patch("rankmem_agent.exits._PIDFD_GET_INFO", 0):  # a request that the kernel refuses
+with mock.patch("rankmem_agent.ranks.exits._PIDFD_GET_INFO", 0):  # a request that the kernel refuses
     main()

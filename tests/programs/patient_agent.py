@@ -7,7 +7,7 @@ from rankmem_cli.main import main
 
 daemon.quieten_grpc()
 with (
-    mock.patch("rankmem_agent.rank_service.ACK_HOLD_SECONDS", 60),
-    mock.patch.multiple("rankmem_agent.cards", READ_WAIT_SECONDS=60, LONGEST_READ_WAIT_SECONDS=60),
+    mock.patch("rankmem_agent.ranks.service.ACK_HOLD_SECONDS", 60),
+    mock.patch.multiple("rankmem_agent.gpu.gpus", READ_WAIT_SECONDS=60, LONGEST_READ_WAIT_SECONDS=60),
 ):
     main()

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from rankmem_agent import recording
 from rankmem_agent.model.node import NodeModel
-from rankmem_collector.analysis.risk import risks
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.documents import job_document
-from rankmem_collector.intake.glance import Glance
-from rankmem_collector.intake.lull import Lull
+from rankmem_collector.ingest.glance import Glance
+from rankmem_collector.ingest.lull import Lull
 from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.reports import job_document
+from rankmem_core.alerts.risk import risks
+from rankmem_core.alerts.thresholds import Thresholds
 from scenarios.catalogue import recording_of
 
 

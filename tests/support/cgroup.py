@@ -5,7 +5,7 @@ import os
 import secrets
 from pathlib import Path
 
-from rankmem_agent.cgroups import Cgroups
+from rankmem_agent.host.cgroups import Cgroups
 from support.waiting import wait_for
 
 

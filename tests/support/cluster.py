@@ -2,9 +2,9 @@
 
 import itertools
 
-from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.query import find_jobs
 from rankmem_collector.state.fleet import Fleet
+from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import Card, Cards

@@ -14,7 +14,7 @@ import click
 
 from rankmem_cli.commands.probe_dir import probe_folder
 from rankmem_cli.main import rankmem
-from support.host import HOLLOW, TESTS
+from support.host import HOLLOW, PACKAGE_FOLDERS, TESTS
 from support.programs import require
 
 CHECKOUT = TESTS.parent
@@ -57,8 +57,7 @@ class Engine:
         borrowed = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib"), "checkout": CHECKOUT}
         for name, source in (borrowed | {"job": HOLLOW}).items():
             sandbox.bind(source, f"/opt/{name}")
-        parts = ("probe", "proto", "agent", "collector", "cli")
-        path = ":".join([*(f"/opt/checkout/{part}" for part in parts), "/opt/packages"])
+        path = ":".join([*(f"/opt/checkout/{part}" for part in PACKAGE_FOLDERS), "/opt/packages"])
         python = f'#!/bin/sh\nPYTHONPATH={path} exec {TRAIN[0]} "$@"\n'
         sandbox.write("/opt/rankmem/bin/python", python, 0o755)
         command = '#!/bin/sh\nexec python -c "from rankmem_cli.main import main; main()" "$@"\n'

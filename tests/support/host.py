@@ -20,6 +20,7 @@ from support.programs import require
 from support.waiting import wait_for
 
 TESTS = Path(__file__).resolve().parents[1]
+PACKAGE_FOLDERS = ("probe", "proto", "core", "client", "agent", "collector", "cli")
 JOBS, PROGRAMS = TESTS / "jobs", TESTS / "programs"
 HOLLOW = PROGRAMS / "hollow_torch"
 PYTHON = sys.executable
@@ -83,7 +84,7 @@ class Collector:
         self.target, self.url = process.says(r"taking reports on (\S+); metrics are at (\S+)/metrics").groups()
 
     def jobs(self, **wanted):
-        from rankmem_cli.client import Client
+        from rankmem_client.client import Client
         from rankmem_proto.v1.query_pb2 import JobsRequest
 
         return Client(collector=self.target).jobs(JobsRequest(**wanted), timeout_seconds=60)

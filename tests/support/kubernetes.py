@@ -83,7 +83,7 @@ class ApiServer(Sandbox):
         host.env["PATH"] = os.pathsep.join([*tools, host.env["PATH"]])
         server.says("Serving securely")
         wait_for(lambda: self.finish("kubectl", "get", "--raw=/readyz").returncode == 0, lambda: server.output)
-        kinds = TESTS / "fleet/operator-kinds.yaml"
+        kinds = TESTS / "deploy/operator-kinds.yaml"
         self.check("kubectl", "create", "-f", kinds)
         # `kubectl wait` fails on a kind that has no status yet, and one that is established may not be listed yet.
         listing = "kubectl", "get", "servicemonitors,prometheusrules"

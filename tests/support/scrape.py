@@ -1,7 +1,7 @@
 """The metrics of a fleet that is in this process."""
 
-from rankmem_collector.exposition.scrape import Scraper
-from rankmem_collector.exposition.text import families
+from rankmem_collector.metrics.scrape import Scraper
+from rankmem_collector.metrics.text import families
 from support.host import samples_in
 
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from rankmem_agent.spool import Spool
+from rankmem_agent.uplink.spool import Spool
 
 
 def spooled(data_dir):

@@ -3,12 +3,12 @@
 import random
 from dataclasses import dataclass, field
 
-from rankmem_collector.analysis import rules
-from rankmem_collector.analysis.alerts import AlertBook
-from rankmem_collector.analysis.rules.context import JobContext
-from rankmem_collector.analysis.samples import AllocatorSample, CardSample, Level
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.analysis.tracks import CardTrack, RankTrack
+from rankmem_core.alerts import rules
+from rankmem_core.alerts.hysteresis import AlertBook
+from rankmem_core.alerts.rules.context import JobContext
+from rankmem_core.alerts.thresholds import Thresholds
+from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
+from rankmem_core.forecast.tracks import CardTrack, RankTrack
 
 MIB, GIB = 1 << 20, 1 << 30
 CARD = 40 * GIB

@@ -39,7 +39,7 @@ def report(sources: Sources, wants_json: bool, timeline: bool, html: bool, job: 
 
 
 def _hand_over_page(job: Document) -> None:
-    from rankmem_collector.pages.one_file import one_file
+    from rankmem_collector.web.one_file import one_file
 
     if sys.stdout.isatty():
         path = Path(f"rankmem-{re.sub(r'[^A-Za-z0-9@._-]+', '_', job['name'])[:100]}.html")

@@ -4,7 +4,7 @@ import click
 
 from rankmem_cli import daemon, options
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import count
+from rankmem_core.wording import count
 from rankmem_proto.address import SetupError
 
 

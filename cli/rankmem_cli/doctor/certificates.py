@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from rankmem_cli.doctor.finding import Finding
-from rankmem_collector.analysis.wording import duration
+from rankmem_client.members import Directory, Member
+from rankmem_core.wording import duration
 from rankmem_proto.address import Address, SetupError
 from rankmem_proto.credentials import Tls
-from rankmem_proto.members import Directory, Member
 from rankmem_proto.trust import ClientTrust
 
 HANDSHAKE_SECONDS = 3.0

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from rankmem_cli.client import Client
 from rankmem_cli.doctor.finding import Finding
-from rankmem_collector.analysis.wording import duration
+from rankmem_client.asking import ask_all
+from rankmem_client.client import Client
+from rankmem_client.members import Directory
+from rankmem_core.wording import duration
 from rankmem_proto.address import Address, SetupError
-from rankmem_proto.asking import ask_all
-from rankmem_proto.members import Directory
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.query_pb2 import DescribeRequest, Description
 

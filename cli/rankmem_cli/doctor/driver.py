@@ -4,9 +4,9 @@ import asyncio
 import re
 from pathlib import Path
 
-from rankmem_agent.cards import CardSource
+from rankmem_agent.gpu.gpus import CardSource
 from rankmem_cli.doctor.finding import Finding
-from rankmem_collector.analysis.wording import count
+from rankmem_core.wording import count
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.control_pb2 import AgentStatus
 from rankmem_proto.v1.machine_pb2 import Cards

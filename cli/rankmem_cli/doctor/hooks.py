@@ -1,8 +1,8 @@
 """Do the probe's hooks work in the ranks that are connected to the agent now?"""
 
 from rankmem_cli.doctor.finding import Finding
-from rankmem_collector.analysis.hook_faults import HookFault
-from rankmem_collector.analysis.wording import count
+from rankmem_core.report.hook_faults import HookFault
+from rankmem_core.wording import count
 from rankmem_proto.v1.control_pb2 import AgentStatus, JobFault
 
 _REPORT = "Upgrade rankmem; if that does not help, report it with this line and torch's version."

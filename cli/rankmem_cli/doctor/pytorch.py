@@ -7,7 +7,7 @@ from rankmem_cli.doctor.asking import ask
 from rankmem_cli.doctor.finding import Finding
 from rankmem_cli.doctor.hooks import fix_for
 from rankmem_cli.probe_path import python_path_with_probe
-from rankmem_collector.analysis.hook_faults import HookFault
+from rankmem_core.report.hook_faults import HookFault
 from rankmem_proto.address import SetupError
 
 IMPORT_SECONDS = 40.0  # torch is slow to load from a shared file system

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import click
 
-from rankmem_collector.analysis.wording import count
 from rankmem_collector.history.records import Document
+from rankmem_core.wording import count
 
 _NUMBERED = re.compile(r"(.+)@([0-9]{1,9})", re.DOTALL)
 _LISTED = 5

@@ -95,7 +95,7 @@ class Sources:
         if self._collector is None and not local_socket.answers(self._socket_path):
             return [_Folder(self._data_dir)]
         daemon.quieten_grpc()
-        from rankmem_cli.client import Client
+        from rankmem_client.client import Client
 
         if self._collector:
             return [Client(collector=self._collector, trust=self._trust)]

@@ -8,10 +8,10 @@ from rankmem_cli.readers.oom_log import OomEvent, OomLog
 from rankmem_cli.readers.oom_message import with_processes
 from rankmem_cli.readers.reading import Reading
 from rankmem_cli.readers.smi_sample import SmiSample, fullest
-from rankmem_collector.analysis.diagnosis import Diagnosis, diagnose, diagnose_kill
-from rankmem_collector.analysis.figures import OomFigures, OtherProcess
-from rankmem_collector.analysis.findings import CardUse, Finding, ProcessUse, find
-from rankmem_collector.analysis.wording import count
+from rankmem_core.alerts.findings import CardUse, Finding, ProcessUse, find
+from rankmem_core.oom.diagnosis import Diagnosis, diagnose, diagnose_kill
+from rankmem_core.oom.figures import OomFigures, OtherProcess
+from rankmem_core.wording import count
 
 _SAME_WITHIN = 0.05  # of the card
 

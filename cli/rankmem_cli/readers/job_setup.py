@@ -2,7 +2,7 @@
 
 import re
 
-from rankmem_collector.analysis.figures import Phase, Technique
+from rankmem_core.oom.figures import Phase, Technique
 
 _TECHNIQUES: dict[Technique, re.Pattern[str]] = {
     "expandable_segments": re.compile(r"expandable_segments:(?:true|memorymapping)"),

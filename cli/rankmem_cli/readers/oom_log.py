@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rankmem_cli.readers.job_setup import read_phase, read_techniques
 from rankmem_cli.readers.lines import Line
 from rankmem_cli.readers.oom_message import read_device, read_figures, unavailable_techniques
-from rankmem_collector.analysis.figures import OomFigures, Setup
+from rankmem_core.oom.figures import OomFigures, Setup
 
 _LONGEST_MESSAGE = 3000
 _LONGEST_TRACEBACK = 20_000

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankmem_collector.analysis.figures import OomFigures, OtherProcess, Technique
+from rankmem_core.oom.figures import OomFigures, OtherProcess, Technique
 
 _SIZE = r"(?<!\d)(?<!\d\.)(\d{1,20}(?:[.,]\d{1,3})?)(bytes|[kmgt]i?b)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rankmem_cli.readers.lines import Line
 from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_collector.analysis.findings import CardUse, ProcessUse
+from rankmem_core.alerts.findings import CardUse, ProcessUse
 
 _LONGEST_ROW = 4000
 _MOST_UNNAMED_CARDS = 16

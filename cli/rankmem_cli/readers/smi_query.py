@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rankmem_cli.readers.lines import Line
 from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_collector.analysis.findings import CardUse, ProcessUse
+from rankmem_core.alerts.findings import CardUse, ProcessUse
 
 _CARD_HEADING = re.compile(r"GPU [0-9A-Fa-fXx]{4,8}:[0-9A-Fa-fXx]{1,2}:[0-9A-Fa-fXx]{1,2}\.\w")
 _ELEMENT = re.compile(r"<(?:\w{1,20}:)?(\w{1,40})(?:\s[^<>]{0,200})?>(?:<!\[CDATA\[)?([^<]{0,300}?)(?:\]\]>)?(?=<|\Z)")

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from rankmem_collector.analysis.findings import CardUse, ProcessUse
-from rankmem_collector.analysis.wording import GIB, KIB, MIB
+from rankmem_core.alerts.findings import CardUse, ProcessUse
+from rankmem_core.wording import GIB, KIB, MIB
 
 MOST_CARDS = 64
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rankmem_cli.readers.lines import Line
 from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_collector.analysis.findings import CardUse, ProcessUse
+from rankmem_core.alerts.findings import CardUse, ProcessUse
 
 _ROW = re.compile(
     r"""(?P<banner>NVIDIA-SMI\s\d)

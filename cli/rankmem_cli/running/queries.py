@@ -3,8 +3,8 @@
 import itertools
 import time
 
-from rankmem_cli.client import Client, UnreachableError
 from rankmem_cli.views.plain import say
+from rankmem_client.client import Client, UnreachableError
 from rankmem_collector.history.records import Document
 from rankmem_proto.v1.query_pb2 import JobsRequest
 

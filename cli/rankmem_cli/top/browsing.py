@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rankmem_cli.top.feed import Listed, Snapshot
 from rankmem_collector.history.records import Document
-from rankmem_collector.pages.views import job_view
+from rankmem_collector.web.views import job_view
 
 
 class Cursor:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import duration, size
-from rankmem_collector.pages.stacks import PARTS
+from rankmem_collector.web.stacks import PARTS
+from rankmem_core.wording import duration, size
 
 LEVEL_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "unknown": "dim", "ok": "green"}
 _SIGNS = {"critical": "◆", "warning": "▲", "info": "●", "unknown": "?", "ok": "✓"}

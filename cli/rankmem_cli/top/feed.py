@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.records import Document
-from rankmem_collector.pages.verdicts import by_risk
-from rankmem_collector.pages.views import job_row
+from rankmem_collector.web.verdicts import by_risk
+from rankmem_collector.web.views import job_row
 from rankmem_proto.address import SetupError
 
 REFRESH_SECONDS = 1.0

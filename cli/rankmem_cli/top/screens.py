@@ -9,9 +9,9 @@ from rankmem_cli.top.browsing import Browser, Cursor
 from rankmem_cli.top.cells import LEVEL_STYLES, badge, legend, said, titles, wrapped
 from rankmem_cli.top.feed import Listed
 from rankmem_cli.top.tables import JobTable, RankTable
-from rankmem_collector.analysis.wording import count, duration, size
 from rankmem_collector.history.records import Document
-from rankmem_collector.pages.verdicts import LEVELS, firing_alerts
+from rankmem_collector.web.verdicts import LEVELS, firing_alerts
+from rankmem_core.wording import count, duration, size
 
 SHORT = 16  # a screen with fewer lines has only its table
 STALE_SECONDS = 10.0

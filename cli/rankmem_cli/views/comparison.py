@@ -9,8 +9,8 @@ from rich.console import RenderableType
 from rankmem_cli.past.comparison import PARTS
 from rankmem_cli.views.summary import ranks_seen
 from rankmem_cli.views.tables import table, text
-from rankmem_collector.analysis.wording import MIB, count, size
 from rankmem_collector.history.records import Document
+from rankmem_core.wording import MIB, count, size
 
 ROW_LIMIT = 16
 _PEAK = "peak_allocated_bytes"

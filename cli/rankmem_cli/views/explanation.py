@@ -10,7 +10,7 @@ import click
 from rankmem_cli.readers.explanation import Explanation
 from rankmem_cli.readers.oom_log import OomEvent
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import count, size
+from rankmem_core.wording import count, size
 
 _WIDEST = 120
 _PROCESSES_SHOWN = 3

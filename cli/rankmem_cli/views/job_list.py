@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankmem_cli.views.tables import size_or_none, table, text
-from rankmem_collector.analysis.wording import duration
 from rankmem_collector.history.records import Document
+from rankmem_core.wording import duration
 
 _STYLES = {"running": "cyan", "oom": "bold red", "failed": "red"}
 

@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.analysis.wording import count, lower_first, size, upper_first
 from rankmem_collector.history.outcomes import stuck_ooms, unknown_ooms
 from rankmem_collector.history.records import Document
-from rankmem_collector.pages.stacks import PARTS
-from rankmem_collector.pages.verdicts import END_UNKNOWN, STILL_ALIVE
+from rankmem_collector.web.stacks import PARTS
+from rankmem_collector.web.verdicts import END_UNKNOWN, STILL_ALIVE
+from rankmem_core.wording import count, lower_first, size, upper_first
 
 BAR_WIDTH = 40
 RANGES_LIMIT = 12

@@ -10,9 +10,9 @@ from rich.table import Table
 
 from rankmem_cli.views.post_mortem import post_mortem
 from rankmem_cli.views.tables import LOG_WIDTH, show, size_or_none, text
-from rankmem_collector.analysis.hook_faults import HookFault
-from rankmem_collector.analysis.wording import count, duration, size, upper_first
 from rankmem_collector.history.records import Document
+from rankmem_core.report.hook_faults import HookFault
+from rankmem_core.wording import count, duration, size, upper_first
 
 ROW_LIMIT = 16
 ALERT_LIMIT = 12

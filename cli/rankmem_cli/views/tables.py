@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import encodable, printable
-from rankmem_collector.analysis.wording import size
+from rankmem_core.wording import size
 
 LOG_WIDTH = 120
 _UNFOLDED_WIDTH = 500  # no name is folded where a script may read it

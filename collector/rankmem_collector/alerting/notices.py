@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from rankmem_collector.alerting.standing import owner_labels, standing_alerts
-from rankmem_collector.analysis.alerts import SEVERITIES, Alert
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
+from rankmem_core.alerts.hysteresis import SEVERITIES, Alert
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rankmem_collector.analysis.thresholds import Thresholds
+from rankmem_core.alerts.thresholds import Thresholds
 
 # Those that rankmem, Prometheus or Alertmanager set themselves.
 RESERVED_LABELS = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rankmem_collector.analysis.alerts import Alert
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
+from rankmem_core.alerts.hysteresis import Alert
 
 
 def standing_alerts(job: Job, fleet: Fleet) -> list[Alert]:

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from rankmem_collector.analysis.wording import count
 from rankmem_collector.history import salvage, schema
 from rankmem_collector.history.packing import DamageError
 from rankmem_collector.history.records import Record
+from rankmem_core.wording import count
 
 FILE_NAME = "history.sqlite"
 LOCK_SECONDS = 10.0

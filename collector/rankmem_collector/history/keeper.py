@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge
 
-from rankmem_collector.health import Health
 from rankmem_collector.history.database import HistoryError
+from rankmem_collector.history.job_recorder import Trail
 from rankmem_collector.history.records import Document, Record, newest_first
 from rankmem_collector.history.settings import HistorySettings, Retention
 from rankmem_collector.history.store import Store
-from rankmem_collector.history.trail import Trail
 from rankmem_collector.history.worker import Worker
+from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rankmem_collector.analysis.alerts import HISTORY_LIMIT, SEVERITIES
-from rankmem_collector.analysis.ooms import KEPT_CAUGHT
+from rankmem_client.merging import caught_count, latest_copy
 from rankmem_collector.history.outcomes import ENDINGS, ending_of, last_status, stuck_ooms, unknown_ooms
 from rankmem_collector.history.timeline import Timeline
-from rankmem_proto.merging import caught_count, latest_copy
+from rankmem_core.alerts.hysteresis import HISTORY_LIMIT, SEVERITIES
+from rankmem_core.oom.log import KEPT_CAUGHT
 
 Document = dict[str, Any]
 

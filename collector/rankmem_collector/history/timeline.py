@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rankmem_collector.analysis.tracks import RankTrack
+from rankmem_core.forecast.tracks import RankTrack
 
 COLUMNS = {
     "steps": max,

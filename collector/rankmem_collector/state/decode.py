@@ -4,9 +4,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from rankmem_collector.analysis.figures import KnownProcess, OomFigures, Role
-from rankmem_collector.analysis.ooms import Outcome
-from rankmem_collector.analysis.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
+from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
+from rankmem_core.oom.figures import KnownProcess, OomFigures, Role
+from rankmem_core.oom.log import Outcome
 from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import Card, Holder

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankmem_collector.analysis.thresholds import Thresholds
 from rankmem_collector.state import decode
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.limits import Budget, Limits
 from rankmem_collector.state.process import Process
+from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
 

@@ -3,16 +3,16 @@
 import math
 from collections import Counter
 
-from rankmem_collector.analysis import rules
-from rankmem_collector.analysis.alerts import AlertBook
-from rankmem_collector.analysis.clocks import Instant, JobClock
-from rankmem_collector.analysis.ooms import Oom, OomLog, out_of_memory
-from rankmem_collector.analysis.post_mortem import examine
-from rankmem_collector.analysis.rules.context import JobContext
-from rankmem_collector.analysis.thresholds import Thresholds
-from rankmem_collector.state import cases, decode
+from rankmem_collector.state import decode, oom_contexts
 from rankmem_collector.state.process import Process
-from rankmem_collector.state.roster import Roster
+from rankmem_collector.state.rank_table import Roster
+from rankmem_core.alerts import rules
+from rankmem_core.alerts.hysteresis import AlertBook
+from rankmem_core.alerts.rules.context import JobContext
+from rankmem_core.alerts.thresholds import Thresholds
+from rankmem_core.clocks import Instant, JobClock
+from rankmem_core.oom.log import Oom, OomLog, out_of_memory
+from rankmem_core.oom.post_mortem import examine
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 
 EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
@@ -56,7 +56,7 @@ class Job:
         if event.kill and process.number is None:
             return
         oom = self.ooms.get(event.oom.id, process.track) or self._add_oom(event, rank, process, at)
-        if (case := cases.completed(oom.case, event.oom)) != oom.case:
+        if (case := oom_contexts.completed(oom.case, event.oom)) != oom.case:
             oom.case, oom.diagnosis = case, examine(case)
         before, unexplained = oom.outcome, oom.case.kill == "unexplained"
         self.ooms.count_unlisted(oom, event.oom.unlisted)
@@ -83,7 +83,7 @@ class Job:
         self.ooms.clocks.note(Instant(track.node, track.seconds), self.heard_at)
         # The rank and its agent read one wall clock, so however that is set, it tells the OOM's age.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
-        case, card = cases.case_of(event, rank, track, process.census), cases.card_of(event, track)
+        case, card = oom_contexts.case_of(event, rank, track, process.census), oom_contexts.card_of(event, track)
         oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, case, examine(case))
         self.ooms.add(oom)
         return oom

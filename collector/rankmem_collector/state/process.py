@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Mapping
 
-from rankmem_collector.analysis.census import Census
-from rankmem_collector.analysis.hook_faults import HookFault
-from rankmem_collector.analysis.ooms import Oom
-from rankmem_collector.analysis.tracks import CardTrack, RankTrack
-from rankmem_collector.state import cases, decode
+from rankmem_collector.state import decode, oom_contexts
+from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.oom.breakdown import Census
+from rankmem_core.oom.log import Oom
+from rankmem_core.report.hook_faults import HookFault
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
 from rankmem_proto.v1.rank_pb2 import Identity
@@ -70,7 +70,7 @@ class Process:
         if rank.HasField("host_bytes") or track.host is None:
             track.host = decode.host_sample(report, rank)
         if rank.HasField("census"):
-            self.census = cases.census_of(rank.census)
+            self.census = oom_contexts.census_of(rank.census)
         if faults := rank.hook_faults:  # a restarted agent has none until the next sample
             self.hook_faults = tuple(
                 HookFault(each.hook, each.kind, each.count, each.detail or None) for each in faults

@@ -1,0 +1,1 @@
+"""Reads the host's memory, cgroups and processes."""

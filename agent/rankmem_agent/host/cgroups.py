@@ -1,0 +1,92 @@
+"""Memory limits and the OOM killer's victims, from cgroups v1 and v2."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from rankmem_agent.host import procfs
+from rankmem_proto.v1.machine_pb2 import HostMemory
+
+_NO_LIMIT_BYTES = 1 << 60  # v1 spells "none" as a number near 2**63
+
+
+class _Files(NamedTuple):
+    limit: str
+    usage: str
+    page_cache: tuple[bytes, bytes]
+
+
+_V1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", (b"total_active_file", b"total_inactive_file"))
+_V2 = _Files("memory.max", "memory.current", (b"active_file", b"inactive_file"))
+
+
+class Limit(NamedTuple):
+    """A cgroup that had a limit when it was found."""
+
+    folder: str
+    files: _Files
+
+    def read(self) -> HostMemory | None:
+        """None if it has none now."""
+        try:
+            limit = procfs.read(f"{self.folder}/{self.files.limit}").strip()
+            if limit == b"max" or int(limit) >= _NO_LIMIT_BYTES:
+                return None
+            usage_bytes = int(procfs.read(f"{self.folder}/{self.files.usage}"))
+            stat = procfs.read(f"{self.folder}/memory.stat")
+        except (OSError, ValueError):
+            return None
+        needed_bytes = max(0, usage_bytes - sum(_figure(name, stat) or 0 for name in self.files.page_cache))
+        return HostMemory(limit_bytes=int(limit), available_bytes=max(0, int(limit) - needed_bytes))
+
+
+class Cgroups:
+    def __init__(self, proc: Path = Path("/proc"), mount: Path = Path("/sys/fs/cgroup")) -> None:
+        self._proc = proc
+        self._mount = str(mount)
+        self.node_kill_counter = f"{proc}/vmstat"
+
+    def path_of(self, pid: int) -> str | None:
+        """The process's memory cgroup, as a folder. Outside our cgroup namespace it has "..", and only names it."""
+        try:
+            lines = (self._proc / str(pid) / "cgroup").read_text(errors="replace").splitlines()
+        except OSError:
+            return None
+        paths = {name: path for line in lines for _, names, path in [line.split(":", 2)] for name in names.split(",")}
+        if "memory" in paths:
+            return self._mount + "/memory" + paths["memory"]
+        return self._mount + paths[""] if "" in paths else None
+
+    def limits(self, path: str | None) -> list[Limit]:
+        """Schedulers put the limit on an ancestor, so each is looked at."""
+        possible = (Limit(folder, files) for folder in self._with_ancestors(path) for files in (_V2, _V1))
+        return [limit for limit in possible if limit.read() is not None]
+
+    def kill_counters(self, path: str | None) -> list[str]:
+        """The files that would count the OOM killer's ending a process in this cgroup, the narrowest first.
+
+        The cgroup may be removed along with its victim. v2 counts it in the ancestors too; v1 only for the whole node.
+        """
+        folders = self._with_ancestors(path)
+        files = [f"{folder}/memory.oom_control" for folder in folders[:1]]
+        files += [f"{folder}/memory.events" for folder in folders]
+        return [file for file in (*files, self.node_kill_counter) if kills_in(file) is not None]
+
+    def _with_ancestors(self, path: str | None) -> list[str]:
+        folders, folder = [], (path or "").rstrip("/")
+        while folder.startswith(self._mount) and ".." not in folder.split("/"):  # our own limits say nothing of it
+            folders.append(folder)
+            folder = folder.rpartition("/")[0]
+        return folders
+
+
+def kills_in(counter: str) -> int | None:
+    try:
+        return _figure(b"oom_kill", procfs.read(counter))
+    except OSError:
+        return None
+
+
+def _figure(name: bytes, table: bytes) -> int | None:
+    """From lines of a name, a space and a number."""
+    number = (b"\n" + table).partition(b"\n%s " % name)[2].partition(b"\n")[0]
+    return int(number) if number.isdigit() else None

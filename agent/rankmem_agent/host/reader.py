@@ -1,0 +1,131 @@
+"""Host memory and processes. What moves is read each cycle; a survey, now and then, finds out what there is to read."""
+
+import hashlib
+import os
+import time
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+import psutil
+
+from rankmem_agent.control import in_host_pid_namespace
+from rankmem_agent.host import procfs, unprobed
+from rankmem_agent.host.cgroups import Cgroups, Limit, kills_in
+from rankmem_agent.host.workers import Workers
+from rankmem_agent.model.kills import NODE_COUNTER
+from rankmem_agent.ranks import peers
+from rankmem_proto.v1.observation_pb2 import HostProcess, Observation
+
+SURVEY_SECONDS = 5.0
+CHILDREN_CPU_SHARE = 0.002  # measuring children walks their page tables, so it is done less often where that is slow
+COUNTER_SECONDS = 15.0  # a counter of kills is read for this long after the last of its processes has gone
+
+
+@dataclass
+class _Known:
+    started: bytes
+    constants: HostProcess
+    cgroup: str | None
+    kill_counters: list[str]
+    limits: list[Limit] = field(default_factory=list)
+    children_bytes: int = 0
+
+
+class HostSource:
+    def __init__(self, node: str, cgroups: Cgroups) -> None:
+        self._node = node
+        self._cgroups = cgroups
+        self._known: dict[int, _Known] = {}
+        self._workers = Workers()
+        self._in_pid_namespace = not in_host_pid_namespace()
+        self._survey_due = self._children_due = 0.0
+        self._limits: set[Limit] = set()
+        self._counters: dict[str, tuple[str, float]] = {}  # by file: its name, and until when it is read
+
+    def needs_survey(self, pids: Set[int]) -> bool:
+        return pids != self._known.keys() or time.monotonic() >= self._survey_due
+
+    def survey(self, pids: Set[int]) -> None:
+        """Finds out who the processes are, and their limits and children. It can block on one that is stuck."""
+        now, before = time.monotonic(), self._known
+        self._known = {pid: known for pid in pids if (known := self._know(pid))}
+
+        limits = {path: self._cgroups.limits(path) for path in {known.cgroup for known in self._known.values()}}
+        self._limits = set().union(*limits.values())
+        for known in self._known.values():
+            known.limits = limits[known.cgroup]
+
+        wanted = {file for known in (*before.values(), *self._known.values()) for file in known.kill_counters}
+        self._counters = {file: (name, until) for file, (name, until) in self._counters.items() if until > now}
+        for file in (*wanted, self._cgroups.node_kill_counter):
+            self._counters[file] = self._name(file), now + COUNTER_SECONDS
+
+        if self._known and now >= self._children_due:
+            self._children_due = now + max(SURVEY_SECONDS, self._measure_children() / CHILDREN_CPU_SHARE)
+        self._survey_due = now + SURVEY_SECONDS
+
+    def read(self) -> Observation:
+        """The host's part of an observation, for the processes of the last survey."""
+        observation = Observation(host=procfs.node_memory(), in_pid_namespace=self._in_pid_namespace)
+        memories = {limit: memory for limit in self._limits if (memory := limit.read()) is not None}
+        for pid, known in self._known.items():
+            if (own_bytes := procfs.resident_bytes(pid)) is None:
+                continue
+            process = observation.processes.add()
+            process.CopyFrom(known.constants)
+            if own_bytes:
+                process.host_bytes = own_bytes + known.children_bytes
+            if limited := [memories[limit] for limit in known.limits if limit in memories]:
+                process.cgroup.CopyFrom(min(limited, key=lambda memory: memory.available_bytes))
+        for file, (name, _) in self._counters.items():
+            if (kills := kills_in(file)) is not None:
+                observation.oom_kills[name] = kills
+        return observation
+
+    def _name(self, counter: str) -> str:
+        """Short, since every observation repeats it."""
+        if counter == self._cgroups.node_kill_counter:
+            return NODE_COUNTER
+        return hashlib.blake2s(os.fsencode(counter), digest_size=6).hexdigest()
+
+    def _know(self, pid: int) -> _Known | None:
+        known, started = self._known.get(pid), procfs.started(pid)
+        if started is None:
+            return None
+        return known if known is not None and known.started == started else self._meet(pid, started)
+
+    def _meet(self, pid: int, started: bytes) -> _Known | None:
+        try:
+            process = psutil.Process(pid)
+            uid, cgroup = process.uids().real, self._cgroups.path_of(pid)
+            kill_counters = self._cgroups.kill_counters(cgroup)
+            constants = HostProcess(
+                pid=pid,
+                started_at=process.create_time(),
+                uid=uid,
+                user=peers.user_name(uid),
+                command=_command(process),
+                ancestors=[parent.pid for parent in process.parents()],
+                identity=unprobed.guess_identity(process, cgroup or "", self._node),
+                kill_counters=map(self._name, kill_counters),
+                without_driver=self._in_pid_namespace and procfs.lacks_driver(pid),
+            )
+        except psutil.Error:
+            return None
+        return _Known(started, constants, cgroup, kill_counters)
+
+    def _measure_children(self) -> float:
+        """Returns the seconds of CPU that it took."""
+        started = time.thread_time()
+        for pid, size_bytes in self._workers.measure(self._known.keys()).items():
+            self._known[pid].children_bytes = size_bytes
+        return time.thread_time() - started
+
+
+def _command(process: psutil.Process) -> str:
+    """Arguments can hold secrets, so only the program is kept, with its script if it is Python."""
+    words = " ".join(process.cmdline()[:1]).split()[:1] or [process.name()]
+    if "python" in os.path.basename(words[0]):
+        first = next((word for word in process.cmdline()[1:] if word in ("-c", "-m") or word[:1] != "-"), "")
+        words += [first] if first.endswith(".py") else []
+    return " ".join(os.path.basename(word) for word in words).encode(errors="replace").decode()[:100]

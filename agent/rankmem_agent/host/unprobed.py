@@ -1,0 +1,62 @@
+"""Guesses the job of a process that has no probe, from its launcher and its cgroup."""
+
+import re
+
+import psutil
+
+from rankmem import _identity, _layouts
+from rankmem_agent.ranks.messages import TEXT_LIMIT
+from rankmem_proto.v1.rank_pb2 import Coordinate, Identity
+
+_SLURM = re.compile(r"slurm.*?/(?:job_([0-9]+)|(s[0-9A-Z]{13}))(?:/step_([0-9]+))?(?:/|$)")
+_POD = re.compile(r"pod([0-9a-f]{8})[-_]?[0-9a-f]{4}")  # a static pod's UID has no dashes
+_CONTAINER = re.compile(r"(?:docker|libpod)[-/]([0-9a-f]{12})")
+_LAUNCHER = re.compile(
+    r"python|torchrun|pt_elastic|pt_main_thread|deepspeed|accelerate|vllm|mpirun|mpiexec|orted|prted|prterun|hydra_pmi",
+    re.IGNORECASE,
+)
+
+
+def guess_identity(process: psutil.Process, cgroup: str, node: str) -> Identity:
+    try:
+        env = process.environ()  # read and dropped: only what is worked out from it is kept
+    except psutil.AccessDenied:
+        env = {}
+    parent = process.parent()
+    head = parent if parent is not None and _LAUNCHER.match(parent.name()) else process
+    return identity_from(env, cgroup, _identity.Process(host=node, family=f"{head.pid}-{head.create_time():.0f}"))
+
+
+def identity_from(env: dict[str, str], cgroup: str, process: _identity.Process) -> Identity:
+    if slurm := _SLURM.search(cgroup):
+        env = {"SLURM_JOB_ID": slurm[1] or slurm[2], "SLURM_STEP_ID": slurm[3] or ""} | env
+    if _identity.launched_as(env, None, None)[0] == "lightning":
+        # Its first process sets these on itself, where they cannot be seen, and must share a job with its children.
+        env = env | {"MASTER_PORT": ""}
+    place = _identity.resolve(env, process)
+    job_id = place.job_id
+    if job_id == _identity.family_job_id(process):
+        if pod := _POD.search(cgroup):
+            job_id = f"pod-{pod[1]}"
+        elif container := _CONTAINER.search(cgroup):
+            job_id = f"container-{container[1]}"
+    return Identity(
+        job_id=_text(job_id),
+        run_id=_text(env.get("RANKMEM_RUN_ID", "")),
+        rank=place.rank,
+        world_size=place.world_size,
+        launcher=place.launcher,
+        coordinates=_coordinates(env, place),
+    )
+
+
+def _coordinates(env: dict[str, str], place: _identity.Place) -> list[Coordinate]:
+    try:
+        found = _layouts.from_settings(env, place.rank, place.world_size)
+    except _layouts.SettingError:  # the job's mistake, and there is no probe in it to say so
+        return []
+    return [Coordinate(axis=axis, index=index, size=size) for axis, (index, size) in sorted(found.items())]
+
+
+def _text(value: str) -> str:
+    return value[:TEXT_LIMIT].encode(errors="replace").decode()

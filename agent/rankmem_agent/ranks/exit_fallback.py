@@ -1,0 +1,169 @@
+"""The OOMs of ranks that died while the agent was frozen or down. They wait in the kernel, on a datagram socket."""
+
+import contextlib
+import socket
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from rankmem_agent.ranks.connections import CREDENTIALS
+from rankmem_agent.ranks.messages import RefusedError, accepted
+from rankmem_agent.ranks.peers import process_id, user_name
+from rankmem_agent.ranks.quotas import OverLimitError, Quotas
+from rankmem_proto.address import SetupError
+from rankmem_proto.v1.observation_pb2 import Departure, Observation, Peer, RankEvent
+from rankmem_proto.v1.rank_pb2 import RankMessage
+
+KINDS = ("identity", "oom", "sample", "goodbye")
+DATAGRAM_LIMIT_BYTES = 128 << 10
+DATAGRAMS_PER_USER, ALLOWANCE_SECONDS = 64, 900.0
+DATAGRAMS_PER_CYCLE = 1024  # twice the queue that systemd sets
+REMEMBERED = 4096
+SO_PASSRIGHTS = 83  # since Linux 6.16
+
+
+class Keeper(Protocol):
+    """Holds the socket, and so what waits on it, from one agent to the next."""
+
+    def kept(self) -> socket.socket | None: ...
+
+    def keep(self, listener: socket.socket) -> None: ...
+
+
+def path_beside(socket_path: Path) -> Path:
+    return Path(f"{socket_path}.oom")
+
+
+@contextlib.contextmanager
+def listening(socket_path: Path, keeper: Keeper | None) -> Iterator[socket.socket]:
+    """For the agent that has claimed `socket_path`."""
+    path = path_beside(socket_path).absolute()
+    listener = keeper.kept() if keeper else None
+    with contextlib.ExitStack() as stack:
+        if listener is None or not _is_at(stack.enter_context(listener), path):
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            _bind(listener, path)
+            if keeper:
+                keeper.keep(listener)
+            else:
+                stack.callback(path.unlink, missing_ok=True)
+        listener.setblocking(False)
+        yield listener
+
+
+def _is_at(listener: socket.socket, path: Path) -> bool:
+    """Since it was kept, the settings may have changed, or its file gone."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
+        return bool(listener.getsockname() == str(path)) and trial.connect_ex(str(path)) == 0
+
+
+def _bind(listener: socket.socket, path: Path) -> None:
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.SOL_SOCKET, SO_PASSRIGHTS, 0)
+        if path.is_socket():
+            path.unlink()
+        elif path.exists():
+            raise SetupError(f"cannot listen on {path}: it exists and is not a socket")
+        listener.bind(str(path))
+        path.chmod(0o666)  # every user's ranks send; the kernel says who each one is
+    except OSError as error:
+        raise SetupError(f"cannot listen on {path}: {error.strerror}; choose another with --socket") from None
+
+
+class LastWords:
+    """Merges each datagram with what came over its sender's stream, so that the model sees one process end once."""
+
+    def __init__(self, listener: socket.socket, quotas: Quotas, clock: Callable[[], float] = time.monotonic) -> None:
+        self._listener, self._quotas, self._clock = listener, quotas, clock
+        self._taken: Counter[int] = Counter()
+        self._counted_since = clock()
+        self._streaming: dict[str, list[RankMessage]] = {}  # by process; the words wait for its departure
+        self._ended: dict[str, None] = {}  # by their words alone, the oldest first
+
+    async def added_to(self, observations: AsyncIterator[Observation]) -> AsyncIterator[Observation]:
+        async for observation in observations:
+            self.add_to(observation)  # with no wait between reading and spooling, in which to be stopped
+            yield observation
+
+    def add_to(self, observation: Observation) -> None:
+        both = observation.before_cards, observation.after_cards
+        needs_merging = False
+        for events in both:
+            for event in events:
+                if event.process_id in self._ended or event.HasField("departure"):
+                    needs_merging = True
+                elif event.message.HasField("identity"):
+                    self._streaming.setdefault(event.process_id, [])
+        unknown = [event for uid, pid, words in self._received() for event in self._take(uid, pid, words)]
+        if needs_merging:
+            for events in both:
+                merged = list(self._merged(events))
+                del events[:]
+                events.extend(merged)
+        observation.after_cards.extend(unknown)
+
+    def _merged(self, events: Iterable[RankEvent]) -> Iterator[RankEvent]:
+        for event in events:
+            if event.HasField("departure"):
+                for message in self._streaming.pop(event.process_id, ()):
+                    yield RankEvent(process_id=event.process_id, message=message)
+            if event.process_id not in self._ended:
+                yield event
+
+    def _take(self, uid: int, pid: int, words: list[RankMessage]) -> list[RankEvent]:
+        """Returns the whole life of a process that has no stream."""
+        # A stream that was accepted only after its process had died has no PID.
+        ids = [process_id(uid, each, words[0].identity) for each in (pid, 0)]
+        if streaming := next((each for each in ids if each in self._streaming), None):
+            self._streaming[streaming] = words
+            return []
+        if ids[0] in self._ended:
+            return []
+        self._ended |= dict.fromkeys(ids)
+        while len(self._ended) > REMEMBERED:
+            del self._ended[next(iter(self._ended))]
+        peer = Peer(uid=uid, user=user_name(uid))  # by now the PID may be someone else's
+        said = [RankEvent(process_id=ids[0], peer=peer, message=message) for message in words]
+        return [*said, RankEvent(process_id=ids[0], departure=Departure())]
+
+    def _received(self) -> Iterator[tuple[int, int, list[RankMessage]]]:
+        for _ in range(DATAGRAMS_PER_CYCLE):
+            try:
+                # There is room for the credentials alone, so the kernel gives us none of a sender's descriptors.
+                data, control, flags, _ = self._listener.recvmsg(
+                    DATAGRAM_LIMIT_BYTES, socket.CMSG_LEN(CREDENTIALS.size)
+                )
+            except OSError:
+                return
+            pid, uid, _ = CREDENTIALS.unpack(control[0][2])
+            try:
+                if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
+                    raise RefusedError(f"last words have at most {DATAGRAM_LIMIT_BYTES} bytes, and no descriptors")
+                self._charge(uid)
+                yield uid, pid, _decoded(data)
+            except RefusedError as error:
+                self._quotas.refused(uid, error)
+
+    def _charge(self, uid: int) -> None:
+        if self._clock() - self._counted_since > ALLOWANCE_SECONDS:
+            self._taken, self._counted_since = Counter(), self._clock()
+        self._taken[uid] += 1
+        if self._taken[uid] > DATAGRAMS_PER_USER:
+            raise OverLimitError("last_words", f"the last words of {DATAGRAMS_PER_USER} ranks in a quarter of an hour")
+
+
+def _decoded(data: bytes) -> list[RankMessage]:
+    """Each message follows its length, in four bytes."""
+    words: list[RankMessage] = []
+    for kind in KINDS:
+        end = 4 + int.from_bytes(data[:4], "big")
+        message = accepted(data[4:end], first=not words) if end <= len(data) else None
+        if message is None or message.WhichOneof("kind") != kind:
+            raise RefusedError("last words are an Identity, an Oom, a Sample and a Goodbye")
+        words.append(message)
+        data = data[end:]
+    return words

@@ -1,0 +1,126 @@
+"""What one user may take of the agent. Peers that cannot be verified share one allowance, as the user None."""
+
+import logging
+import math
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from rankmem_agent.ranks.messages import RefusedError
+from rankmem_agent.ranks.peers import user_name
+
+log = logging.getLogger(__name__)
+
+User = int | None
+
+LOG_GAP_SECONDS = 60.0
+LABELS_KEPT_SECONDS = 900.0  # as long as a collector keeps an ended job
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each user, on one node."""
+
+    connections: int = 1024
+    streams: int = 512
+    processes: int = 512
+    jobs: int = 256
+    label_sets: int = 4096  # a rank is one, and so is each of its cards
+    kept_bytes: int = 2 << 20
+    messages_per_cycle: int = 2048
+    bytes_per_cycle: int = 1 << 20
+    calls_at_once: int = 2048
+    calls_per_second: float = 100.0
+    extra_cycles_at_once: int = 200
+    extra_cycles_per_second: float = 5.0
+
+
+class OverLimitError(RefusedError):
+    def __init__(self, limit: str, allowance: str) -> None:
+        super().__init__(f"the agent allows each user {allowance}")
+        self.limit = limit
+
+
+class _Bucket:
+    def __init__(self, size: int, per_second: float) -> None:
+        self._size, self._per_second = size, per_second
+        self._level, self._filled_at = float(size), -math.inf
+
+    def take(self, now: float) -> bool:
+        self._level = min(self._size, self._level + (now - self._filled_at) * self._per_second)
+        self._filled_at = now
+        if self._level < 1:
+            return False
+        self._level -= 1
+        return True
+
+
+@dataclass
+class _Account:
+    calls: _Bucket
+    extra_cycles: _Bucket
+    messages: int = 0
+    message_bytes: int = 0
+    labels_used_at: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)  # the longest unused first
+    logged_at: dict[str, float] = field(default_factory=dict)
+
+
+class Quotas:
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.limits = limits
+        self.refusals: Counter[str] = Counter()  # by the limit that was met
+        self._clock = clock
+        self._accounts: dict[User, _Account] = {}
+
+    def begin_cycle(self) -> None:
+        for account in self._accounts.values():
+            account.messages = account.message_bytes = 0
+
+    def refused(self, user: User, error: RefusedError) -> None:
+        """Counts each refusal, and logs a user's first of its kind in a minute."""
+        limit = error.limit if isinstance(error, OverLimitError) else "malformed"
+        self.refusals[limit] += 1
+        logged_at, now = self._account(user).logged_at, self._clock()
+        if now - logged_at.get(limit, -math.inf) >= LOG_GAP_SECONDS:
+            logged_at[limit] = now
+            who = "an unverified peer" if user is None else f"user {user_name(user)}"
+            log.warning("refused %s: %s (%s refusals so far: %d)", who, error, limit, self.refusals[limit])
+
+    def charge_call(self, user: User) -> None:
+        if not self._account(user).calls.take(self._clock()):
+            raise OverLimitError("calls", f"{self.limits.calls_per_second:g} calls a second")
+
+    def may_have_extra_cycle(self, user: User) -> bool:
+        granted = self._account(user).extra_cycles.take(self._clock())
+        if not granted:
+            allowance = f"{self.limits.extra_cycles_per_second:g} extra looks at the cards a second, for OOMs and exits"
+            self.refused(user, OverLimitError("cycles", allowance))
+        return granted
+
+    def may_send_more(self, user: User) -> bool:
+        account, limits = self._account(user), self.limits
+        return account.messages < limits.messages_per_cycle and account.message_bytes < limits.bytes_per_cycle
+
+    def note_message(self, user: User, size_bytes: int) -> None:
+        account = self._account(user)
+        account.messages += 1
+        account.message_bytes += size_bytes
+
+    def may_use_labels(self, user: User, label_sets: Iterable[Hashable]) -> bool:
+        """Each set counts until it has gone unused for a while, since its series outlive it in Prometheus."""
+        used_at, now = self._account(user).labels_used_at, self._clock()
+        while used_at and now - used_at[oldest := next(iter(used_at))] > LABELS_KEPT_SECONDS:
+            del used_at[oldest]
+        for labels in label_sets:
+            if used_at.pop(labels, None) is None and len(used_at) >= self.limits.label_sets:
+                return False
+            used_at[labels] = now
+        return True
+
+    def _account(self, user: User) -> _Account:
+        if user not in self._accounts:
+            calls = _Bucket(self.limits.calls_at_once, self.limits.calls_per_second)
+            extra_cycles = _Bucket(self.limits.extra_cycles_at_once, self.limits.extra_cycles_per_second)
+            self._accounts[user] = _Account(calls, extra_cycles)
+        return self._accounts[user]

@@ -1,0 +1,237 @@
+"""Serves the ranks' streams, and gathers what they say for the agent's next cycle."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from typing import Any
+
+import grpc
+
+from rankmem_agent.ranks import connections, peers, streams
+from rankmem_agent.ranks.call_gate import CallGate
+from rankmem_agent.ranks.exits import exit_of
+from rankmem_agent.ranks.holdings import Holdings
+from rankmem_agent.ranks.messages import RefusedError, accepted
+from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas, User
+from rankmem_agent.ranks.streams import Process, Stream
+from rankmem_agent.waiting import at_most, set_within
+from rankmem_proto import rpc
+from rankmem_proto.v1.observation_pb2 import Departure, RankEvent
+from rankmem_proto.v1.rank_pb2 import AgentMessage, Poll, RankMessage, Risk
+
+log = logging.getLogger(__name__)
+
+POLL_WAIT_SECONDS = 0.05  # a rank that is busy holding the GIL is heard next cycle instead
+ACK_HOLD_SECONDS = 0.1  # of the 250 ms that a probe waits
+ACK_PACE_SECONDS = 0.02  # with no cycle to wait for; keeps a job that catches OOMs in a loop within its rate
+LAST_WORDS_SECONDS = 0.5
+SHED_GAP_SECONDS, SHED_WATCH_SECONDS = 0.02, 3.0
+MESSAGES_PER_CYCLE = 256  # a rank that sends more is not read until the next one
+
+_POLL = AgentMessage(poll=Poll())
+_NO_RISK = Risk()
+
+
+class RankService:
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.quotas = Quotas(limits or Limits())
+        self._holdings = Holdings(self.quotas)
+        self.urgent = asyncio.Event()  # set when the next cycle is to begin now
+        self._processes: dict[str, Process] = {}
+        self._events: list[RankEvent] = []
+        self._asked: set[Process] = set()  # polled, and yet to answer
+        self._poll_ended = asyncio.Event()
+        self._cycle_ended = asyncio.Event()
+        self._next_cycle_ended = asyncio.Event()
+        self._reported, self._next_reported = asyncio.Event(), asyncio.Event()
+        self._shedding: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        return CallGate(rpc.handlers(rpc.RANK_SERVICE, Watch=self._watch), self.quotas)
+
+    def pids(self) -> set[int]:
+        return {process.peer.pid for process in self._processes.values() if process.peer.pid}
+
+    def connected(self, uid: int | None) -> list[Process]:
+        """With a `uid`, only that user's."""
+        processes = (process for process in self._processes.values() if process.outbox is not None)
+        return [process for process in processes if uid in (None, peers.uid_of(process.peer))]
+
+    def begin_cycle(self) -> None:
+        self.urgent.clear()
+        self._cycle_ended, self._next_cycle_ended = self._next_cycle_ended, asyncio.Event()
+        self._reported, self._next_reported = self._next_reported, asyncio.Event()
+        for process in self._processes.values():
+            process.messages = 0
+        self.quotas.begin_cycle()
+        if (self._shedding is None or self._shedding.done()) and self._shed():
+            self._shedding = self._spawn(self._keep_shedding())
+
+    def end_cycle(self) -> None:
+        self._cycle_ended.set()
+
+    def cycle_reported(self) -> None:
+        self._reported.set()
+
+    async def all_reported(self) -> None:
+        """Returns once what the ranks have said so far is on its way to the collectors."""
+        await (self._next_reported if self._events else self._reported).wait()
+
+    async def poll(self, *, only_reserving: bool = False) -> list[RankEvent]:
+        """Asks the ranks for samples, and returns all that has come since the last call."""
+        self._asked.clear()
+        for process in self._processes.values():
+            if process.outbox and process.outbox.empty() and (process.reserving or not only_reserving):
+                process.outbox.put_nowait(_POLL)
+                self._asked.add(process)
+        if self._asked:
+            self._poll_ended.clear()
+            await set_within(self._poll_ended, POLL_WAIT_SECONDS)
+        events, self._events = self._events, []
+        return events
+
+    def warn(self, risks: Mapping[str, Risk]) -> None:
+        """Tells each rank whose risk has changed. One that is not listed has none."""
+        for process in self._processes.values():
+            risk = risks.get(process.id, _NO_RISK)
+            if process.outbox and not process.outbox.full() and risk.id != process.risk_id:
+                process.outbox.put_nowait(AgentMessage(risk=risk))
+                process.risk_id = risk.id
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _watch(self, requests: AsyncIterator[bytes], context: Any) -> None:
+        peer = peers.identify(context)
+        stream = Stream(peer, peers.uid_of(peer))
+        writer = asyncio.create_task(streams.write_all(stream.outbox, context))
+        try:
+            with self._holdings.stream(stream.user):
+                await self._read(stream, requests)
+        except RefusedError as error:
+            self.quotas.refused(stream.user, error)
+            with contextlib.suppress(asyncio.QueueFull):
+                stream.outbox.put_nowait(AgentMessage(refusal=str(error)))
+            over = isinstance(error, OverLimitError)
+            context.set_code(grpc.StatusCode.RESOURCE_EXHAUSTED if over else grpc.StatusCode.INVALID_ARGUMENT)
+            context.set_details(str(error))
+        finally:
+            if (process := stream.process) is not None and process.outbox is stream.outbox:
+                process.outbox = None
+                self._answered(process)
+                process.stream_changed.set()
+            try:
+                await asyncio.wait_for(stream.outbox.join(), LAST_WORDS_SECONDS)
+            except asyncio.TimeoutError:
+                log.debug("PID %s did not take its last messages", stream.peer.pid)
+            finally:
+                writer.cancel()
+
+    async def _read(self, stream: Stream, requests: AsyncIterator[bytes]) -> None:
+        last_ack = None
+        async for data in requests:
+            await self._wait_for_turn(stream, len(data))
+            process = stream.process
+            message = accepted(data, first=process is None)
+            if process is None:
+                process_id = peers.process_id(stream.user, stream.peer.pid, message.identity)
+                self._holdings.charge(stream.user, process_id, message)
+                process = stream.process = self._admit(process_id, stream)
+            elif self._processes.get(process.id) is process:
+                self._holdings.charge(stream.user, process.id, message)
+            else:
+                return  # it has been reported gone, and this is a child that kept its socket
+            self._take(process, message)
+            is_urgent = message.WhichOneof("kind") in ("oom", "goodbye")
+            hold_seconds = ACK_PACE_SECONDS if is_urgent and not self._hurry(stream.user) else ACK_HOLD_SECONDS
+            if message.ack_id:
+                ack = streams.acknowledge(stream.outbox, message.ack_id, self._next_cycle_ended, hold_seconds)
+                last_ack = self._spawn(ack)
+        if last_ack is not None:  # a client that has finished writing may still be reading
+            await last_ack
+
+    async def _wait_for_turn(self, stream: Stream, size_bytes: int) -> None:
+        """A stream that is over its rate is not read, so nothing of it is lost and its sender has to wait."""
+        process = stream.process
+        while not self.quotas.may_send_more(stream.user) or (process and process.messages >= MESSAGES_PER_CYCLE):
+            allowance = f"{self.quotas.limits.messages_per_cycle} messages a cycle, and a process {MESSAGES_PER_CYCLE}"
+            self.quotas.refused(stream.user, OverLimitError("rate", allowance))
+            await self._next_cycle_ended.wait()
+        self.quotas.note_message(stream.user, size_bytes)
+
+    def _admit(self, process_id: str, stream: Stream) -> Process:
+        process = self._processes.get(process_id)
+        if process is None:
+            process = self._processes[process_id] = Process(process_id, stream.peer)
+            self._spawn(self._follow(process, stream.user))
+        process.outbox, process.risk_id = stream.outbox, None
+        process.stream_changed.set()
+        return process
+
+    def _take(self, process: Process, message: RankMessage) -> None:
+        kind = message.WhichOneof("kind")
+        if kind is not None:  # otherwise it is something that only a newer probe sends
+            peer = process.peer if kind == "identity" else None
+            self._events.append(RankEvent(process_id=process.id, peer=peer, message=message))
+        if kind == "identity":
+            process.job_id = message.identity.job_id
+        elif kind == "sample":
+            process.hook_faults = message.sample.hook_faults
+            reserved = [(card.reserved_bytes, card.reserved_turnover_bytes) for card in message.sample.allocators]
+            process.reserving, process.reserved = reserved != process.reserved, reserved
+            self._answered(process)
+        process.said_goodbye |= kind == "goodbye"
+        process.messages += 1
+
+    def _answered(self, process: Process) -> None:
+        self._asked.discard(process)
+        if not self._asked:
+            self._poll_ended.set()
+
+    def _shed(self) -> bool:
+        limit = connections.connection_limit(self.quotas.limits.connections)
+        uids = connections.shed(limit)
+        for uid in uids:
+            self.quotas.refused(uid, OverLimitError("connections", f"{limit} connections"))
+        return bool(uids)
+
+    async def _keep_shedding(self) -> None:
+        """A client that connects in a loop can take every descriptor in less than a cycle."""
+        shed_at = time.monotonic()
+        while time.monotonic() - shed_at < SHED_WATCH_SECONDS:
+            await asyncio.sleep(SHED_GAP_SECONDS)
+            if self._shed():
+                shed_at = time.monotonic()
+
+    def _hurry(self, user: User) -> bool:
+        """Asks for a cycle now. Returns whether one is coming."""
+        if not self.urgent.is_set() and self.quotas.may_have_extra_cycle(user):
+            self.urgent.set()
+        return self.urgent.is_set()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _follow(self, process: Process, user: User) -> None:
+        """Reports the process gone. Its stream is not enough: children of a killed rank can hold the socket open."""
+        abandoned = asyncio.create_task(streams.abandoned(process))
+        exited = asyncio.create_task(exit_of(process.peer.pid)) if process.peer.pid else None
+        try:
+            await asyncio.wait([task for task in (abandoned, exited) if task], return_when=asyncio.FIRST_COMPLETED)
+            await at_most(LAST_WORDS_SECONDS, streams.stream_closed(process))
+            status = exited.result() if exited and exited.done() else None
+        finally:
+            abandoned.cancel()
+            if exited:
+                exited.cancel()
+        del self._processes[process.id]
+        self._holdings.release(user, process.id)
+        self._events.append(RankEvent(process_id=process.id, departure=Departure(exit_status=status)))
+        self._hurry(user)

@@ -1,0 +1,1 @@
+"""Delivers reports to the collectors, and relays questions to them."""

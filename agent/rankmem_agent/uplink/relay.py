@@ -1,0 +1,55 @@
+"""Passes questions from the agent's socket on to the collectors, narrowed to the caller's own jobs."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from rankmem_agent.ranks import peers
+from rankmem_agent.ranks.service import RankService
+from rankmem_agent.threads import in_own_thread
+from rankmem_agent.uplink.uplink import Uplink
+from rankmem_agent.waiting import at_most
+from rankmem_client.asking import UnreachableError, ask_all
+from rankmem_proto import rpc
+
+TIMEOUT_SECONDS = 20.0
+CYCLE_SECONDS = 3.0  # for the agent's own report; a client waits five for its answer
+QUESTIONS_AT_ONCE = 4  # for each user
+OPEN_TO_ALL = {"Describe"}  # any other question, however new, is narrowed or fails
+
+
+def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
+    turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(QUESTIONS_AT_ONCE))
+
+    async def ask(uid: int | None, method: str, request: Any) -> Any:
+        members = await uplink.members()
+        await turns[uid].acquire()
+        answer = asyncio.ensure_future(
+            in_own_thread(lambda: ask_all(members, uplink.trust, method, request, TIMEOUT_SECONDS))
+        )
+        # A caller that hangs up does not stop the thread, so the turn lasts as long as that does.
+        answer.add_done_callback(lambda _: turns[uid].release())
+        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())  # or asyncio would log it
+        return await asyncio.shield(answer)
+
+    def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:
+        async def forward(request: Any, context: Any) -> Any:
+            uid = peers.uid_of(peers.identify(context))
+            if method not in OPEN_TO_ALL:
+                if uid is None:
+                    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the agent cannot tell which user is asking")
+                if uid != 0:
+                    request.uid = uid
+            if getattr(request, "run_id", ""):  # a short job can end before a slow cycle has told of it
+                await at_most(CYCLE_SECONDS, ranks.all_reported())
+            try:
+                return await ask(uid, method, request)
+            except UnreachableError as error:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, f"the agent cannot reach its collector: {error}")
+
+        return forward
+
+    return rpc.handlers(rpc.QUERY_SERVICE, **{method.name: relay(method.name) for method in rpc.QUERY_SERVICE.methods})

@@ -1,0 +1,1 @@
+"""Finds the collectors, asks them, and merges their answers."""

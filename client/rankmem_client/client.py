@@ -1,0 +1,61 @@
+"""Asks collectors about jobs, directly or through the agent's socket."""
+
+import json
+from typing import Any
+
+import grpc
+
+from rankmem_client.asking import UnreachableError, ask_all
+from rankmem_client.members import Directory
+from rankmem_proto import channels, rpc
+from rankmem_proto.address import Address
+from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
+from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsRequest, RecordRequest, RecordsRequest
+
+__all__ = ["Client", "UnreachableError"]
+
+HISTORY_SECONDS = 30.0
+
+
+class Client:
+    def __init__(
+        self, *, collector: str | None = None, trust: ClientTrust = NO_CREDENTIALS, socket_path: str = ""
+    ) -> None:
+        """`collector` is a list as `--collector` takes it. They are all asked, and answer as one."""
+        self._socket_path, self._trust = socket_path, trust
+        self._directory = None
+        if collector:
+            trust.check(listed := Address.parse_list(collector))
+            self._directory = Directory(listed)
+
+    def describe(self, timeout_seconds: float = 2.0) -> Description:
+        description: Description = self._ask("Describe", DescribeRequest(), timeout_seconds)
+        return description
+
+    def jobs(self, request: JobsRequest, timeout_seconds: float = 5.0) -> list[dict[str, Any]]:
+        return [json.loads(text) for text in self._ask("ListJobs", request, timeout_seconds).jobs]
+
+    def entries(self, limit: int | None) -> tuple[list[dict[str, Any]], str]:
+        reply = self._ask("ListRecords", RecordsRequest(limit=limit), HISTORY_SECONDS)
+        return [json.loads(text) for text in reply.entries], reply.problem
+
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[dict[str, Any] | None, str]:
+        reply = self._ask("GetRecord", RecordRequest(record_id=record_id, with_timeline=with_timeline), HISTORY_SECONDS)
+        return json.loads(reply.job) if reply.job else None, reply.problem
+
+    def _ask(self, method: str, request: object, timeout_seconds: float) -> Any:
+        if self._directory:
+            return ask_all(self._directory.members(), self._trust, method, request, timeout_seconds)
+        silence = f"the agent at {self._socket_path} does not answer"
+        try:
+            with (
+                proof_of_identity(self._socket_path) as metadata,
+                channels.blocking_channel(channels.unix_target(self._socket_path)) as channel,
+            ):
+                return rpc.caller(channel, rpc.QUERY_SERVICE, method)(request, timeout_seconds, metadata)
+        except grpc.RpcError as error:
+            relayed = (error.details() or "").startswith("the agent")
+            raise UnreachableError(error.details() if relayed else silence) from None
+        except OSError:
+            raise UnreachableError(silence) from None

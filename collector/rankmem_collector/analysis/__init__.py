@@ -1,1 +1,0 @@
-"""Pure functions of samples and time: no I/O, no clock, no protobuf, no Prometheus."""

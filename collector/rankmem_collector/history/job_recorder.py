@@ -1,0 +1,91 @@
+"""What history gathers about a job while the collector holds it."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+
+from rankmem_collector.history.outcomes import ending_of
+from rankmem_collector.history.records import Record
+from rankmem_collector.history.timeline import Timeline
+from rankmem_collector.slicing import in_slices
+from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.job import Job
+from rankmem_collector.state.process import Process
+from rankmem_collector.state.reports import job_document, rank_documents
+
+FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
+LULLS_TO_CHECKPOINT = 20
+LARGE_JOB_RANKS = 2000  # such a job is slow to copy, so its alerts wait for the next checkpoint
+
+
+class Trail:
+    def __init__(self, job: Job, first: Sequence[Process], now: float) -> None:
+        self.job = job
+        self.timeline = Timeline()
+        # These tie it to what an earlier collector stored; its last processes tie it to what a later one will.
+        self.first_links = frozenset(link for process in first for link in self._links(process))
+        self.record_id = min(self._links(process)[0] for process in first)
+        self.is_stored = False
+        # After a restart all jobs begin together, and must not all be stored together ever after.
+        self._first_wait_share = random.Random(self.record_id).uniform(0.2, 1)
+        self.retry_at = 0.0
+        self._began = self._stored_at = now
+        self._checkpoint_at = now + FIRST_CHECKPOINT_SECONDS
+        has_news = job.ended_at or job.ooms.counts["fatal"] or job.ooms.counts["unknown"]
+        self._stored_events: object = None if has_news else self.events()
+
+    def events(self) -> object:
+        """Changes whenever something happens that should be on disk at once."""
+        job, alerts = self.job, self.job.alerts
+        ooms = job.ooms.counts["fatal"], job.ooms.counts["unknown"]
+        if len(job.roster.live) > LARGE_JOB_RANKS:
+            return job.ended_at, ooms
+        last_fired_at = alerts.history[-1].fired_at if alerts.history else None
+        return job.ended_at, ooms, last_fired_at, len(alerts.firing)
+
+    def is_due(self, now: float, lull_seconds: float = 0.0) -> bool:
+        """A large fleet has no time for the early, frequent checkpoints."""
+        wait_seconds = min(CHECKPOINT_SECONDS, LULLS_TO_CHECKPOINT * lull_seconds)
+        wait_seconds *= 1 if self.is_stored else self._first_wait_share
+        checkpoint_at = max(self._checkpoint_at, self._stored_at + wait_seconds)
+        return self.events() != self._stored_events or (self.job.ended_at is None and now >= checkpoint_at)
+
+    def mark_stored(self, events: object, now: float) -> None:
+        self.is_stored, self._stored_events, self._stored_at = True, events, now
+        self._checkpoint_at = now + self._checkpoint_seconds(now)
+
+    async def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
+        """A copy, which another thread may use."""
+        ranks, links = None, self.first_links
+        if len(self.job.roster.live) > LARGE_JOB_RANKS:  # its ranks are then not all of one moment
+            ranks = await in_slices(rank_documents(self.job, fleet))
+            links = links.union(*await in_slices(map(self._links, self.job.roster.latest())))
+        else:
+            links = links.union(*map(self._links, self.job.roster.latest()))
+        processes, document, at = self.job.roster.latest(), job_document(self.job, fleet, ranks), fleet.wall_clock()
+        is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
+        unended = "running" if is_heard else "unknown"
+        if fleet.is_lost(self.job):
+            unended, at = "lost", at - (fleet.clock() - self.job.heard_at)
+        return Record(
+            record_id=self.record_id,
+            uid=self.job.uid,
+            links=links,
+            ending=unended if self.job.ended_at is None else ending_of(each.track.exit_status for each in processes),
+            as_of=at,
+            job=document,
+            running_until=at
+            + 2 * max(self._checkpoint_seconds(fleet.clock()), LULLS_TO_CHECKPOINT * fleet.lull_seconds)
+            + FIRST_CHECKPOINT_SECONDS,
+            timeline=self.timeline.notable(document) if with_timeline else Timeline(),
+        )
+
+    def _checkpoint_seconds(self, now: float) -> float:
+        return min(CHECKPOINT_SECONDS, max(FIRST_CHECKPOINT_SECONDS, (now - self._began) / 4))
+
+    def _links(self, process: Process) -> list[str]:
+        identity = process.identity
+        names = [(process.track.node, identity.process_id), *([(identity.run_id,)] if identity.run_id else [])]
+        return [
+            hashlib.sha256(ascii((self.job.uid, identity.job_id, name)).encode()).hexdigest()[:16] for name in names
+        ]

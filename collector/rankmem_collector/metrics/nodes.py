@@ -1,0 +1,46 @@
+"""The series of a node and its cards."""
+
+from rankmem_collector.metrics.text import Lines, labels
+from rankmem_collector.state import decode
+from rankmem_proto.v1 import machine_pb2
+from rankmem_proto.v1.collector_pb2 import NodeReport
+
+_NVML_STATES = {
+    number: labels(state=name.removeprefix("NVML_STATE_").lower())
+    for name, number in machine_pb2.NvmlState.items()
+    if number != machine_pb2.NVML_STATE_UNSPECIFIED
+}
+_HOLDERS = {
+    machine_pb2.ROLE_RANK: labels(holder="rank"),
+    machine_pb2.ROLE_STRAY: labels(holder="stray"),
+    machine_pb2.ROLE_OTHER: labels(holder="other"),
+}
+
+
+def add_node(out: Lines, report: NodeReport) -> None:
+    node = labels(node=report.node)
+    for number, state in _NVML_STATES.items():
+        out.add("node_nvml_state", node + state, int(report.cards.state == number))
+    out.add("node_lost_gpus", node, report.cards.lost_cards)
+    out.add("node_probes", node, sum(not rank.unprobed for rank in report.ranks))
+    for limit, number in report.refusals.items():
+        out.add("node_refusals_total", node + labels(limit=limit), number)
+    if report.host.limit_bytes:
+        out.add("node_host_total_bytes", node, report.host.limit_bytes)
+        out.add("node_host_available_bytes", node, report.host.available_bytes)
+
+
+def add_cards(out: Lines, report: NodeReport) -> None:
+    node = labels(node=report.node)
+    for card in report.cards.cards:
+        of_card = node + labels(gpu_uuid=card.uuid)
+        out.add("gpu_info", of_card + labels(gpu_index=card.index, model=card.name), 1)
+        for field in ("total_bytes", "used_bytes", "free_bytes", "driver_bytes"):
+            out.add(f"gpu_{field}", of_card, decode.known(card, field))
+        if card.holders_incomplete:
+            continue
+        holders = list(card.holders)
+        out.add("gpu_processes", of_card, len(holders))
+        if all(holder.HasField("used_bytes") for holder in holders):
+            for role, kind in _HOLDERS.items():
+                out.add("gpu_held_bytes", of_card + kind, sum(each.used_bytes for each in holders if each.role == role))

@@ -1,0 +1,158 @@
+"""A job as JSON: what `--report` writes, and what the query service and the HTTP API return."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.state.job import Job
+from rankmem_collector.state.process import Process
+from rankmem_core.alerts.hysteresis import Alert
+from rankmem_core.alerts.risk import risks
+from rankmem_core.forecast.tracks import CardTrack
+from rankmem_core.oom.breakdown import Census
+from rankmem_core.oom.log import Aftermath, Oom, headline
+
+Document = dict[str, Any]
+
+
+def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) -> Document:
+    """`ranks` are its `rank_documents`, if they were made beforehand."""
+    processes, firsts = job.roster.notable(), job.ooms.firsts()
+    return {
+        "job_id": job.job_id,
+        "user": job.user or None,
+        "account": job.account or None,
+        "namespace": job.namespace or None,
+        "program": job.program or None,
+        "launcher": job.launcher or None,
+        "started_at": job.started_at,
+        "ended_at": job.ended_at,
+        "ranks": [_rank(process, job, fleet) for process in processes] if ranks is None else ranks,
+        "world_size": job.roster.world_size,
+        "alerts": [_alert(alert) for alert in job.alerts.history],
+        "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
+        "caught_ooms": job.ooms.counts["caught"],
+        "settings": _settings([census for process in processes if (census := process.latest_census)]),
+    }
+
+
+def rank_documents(job: Job, fleet: Fleet) -> Iterator[Document]:
+    return (_rank(process, job, fleet) for process in job.roster.notable())
+
+
+def _settings(censuses: list[Census]) -> Document:
+    """The first rank's, with the trainable share of them all: pipeline stages differ in that."""
+    if not censuses:
+        return {}
+    parameters = sum(census.parameters for census in censuses)
+    trainable = sum(census.trainable_parameters for census in censuses)
+    return replace(censuses[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
+
+
+def _rank(process: Process, job: Job, fleet: Fleet) -> Document:
+    track, census = process.track, process.latest_census
+    is_heard = not track.ended and not fleet.is_silent(track.node)
+    risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None
+    return {
+        "rank": track.rank,
+        "node": track.node,
+        "pid": process.pid,
+        "state": "ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
+        "exit_status": track.exit_status,
+        "last_exit_status": job.roster.last_exit_status(process),
+        "probed": not track.unprobed,
+        "hook_faults": None if track.unprobed else [asdict(fault) for fault in process.hook_faults],
+        "pp_stage": track.stage,
+        "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
+        "steps": track.steps,
+        "host_bytes": track.host and track.host.used_bytes,
+        "eta_seconds": risk and risk.eta_seconds,
+        "risk_cause": risk and risk.cause,
+        "risk_severity": risk and risk.severity,
+        "parts": process.parts,
+        "parameters": census and census.parameters,
+        "trainable_parameters": census and census.trainable_parameters,
+        **_card(track.tightest, track.ended),
+        "cards": [_card(card, track.ended) for card in track.cards.values()],
+    }
+
+
+def _card(card: CardTrack | None, ended: bool) -> Document:
+    latest = card.latest if card else None
+    allocator = latest.allocator if latest else None
+    return {
+        "gpu_uuid": card and card.gpu_uuid,
+        "gpu_index": card and card.gpu_index,
+        "total_bytes": latest and latest.total_bytes,
+        "allocated_bytes": allocator and allocator.allocated_bytes,
+        "reserved_bytes": allocator and allocator.reserved_bytes,
+        "peak_allocated_bytes": allocator and allocator.peak_allocated_bytes,
+        "recent_peak_bytes": card and card.recent_peak_bytes,
+        "cached_bytes": card and card.cached_bytes,
+        "non_torch_bytes": latest and latest.non_torch_bytes,
+        "process_bytes": latest and latest.process_bytes,
+        "stray_bytes": latest and latest.stray_bytes,
+        "other_bytes": latest and latest.other_bytes,
+        "sibling_bytes": latest and latest.sibling_bytes,
+        "limit_bytes": card and card.limit_bytes,
+        "cap_bytes": allocator and allocator.cap_bytes,
+        "headroom_bytes": card and (card.least_headroom_bytes if ended else card.headroom_bytes),
+        "retries": allocator and allocator.retries,
+    }
+
+
+def _alert(alert: Alert) -> Document:
+    condition = alert.condition
+    return {
+        "name": condition.name,
+        "severity": condition.severity,
+        "rank": condition.rank,
+        "cause": condition.cause,
+        "fired_at": alert.fired_at,
+        "resolved_at": alert.resolved_at,
+        "summary": alert.first_summary,
+        "latest_summary": condition.summary,
+    }
+
+
+def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
+    case, figures, diagnosis = oom.case, oom.figures, oom.diagnosis
+    return {
+        "id": oom.id,
+        "rank": oom.rank.rank,
+        "node": oom.rank.node,
+        "pid": oom.pid,
+        "gpu_uuid": oom.card and oom.card.gpu_uuid,
+        "gpu_index": oom.card and oom.card.gpu_index,
+        "at": oom.at,
+        "step": oom.step + 1,
+        "phase": case.phase,
+        "line": case.line and asdict(case.line),
+        "source": "host" if case.kill == "oom_killer" else None if case.kill else figures.source,
+        "first": aftermath is not None,
+        "ran_out_afterwards": sorted(aftermath.ran_out) if aftermath else [],
+        "died_afterwards": sorted(aftermath.died) if aftermath else [],
+        "outcome": oom.outcome,
+        "settled_at": oom.settled_at,
+        "fatal": oom.outcome == "fatal",
+        "cause": diagnosis.cause,
+        "headline": headline(oom),
+        "summary": diagnosis.summary,
+        "evidence": list(diagnosis.evidence),
+        "unknowns": list(diagnosis.unknowns),
+        "advice": list(diagnosis.advice),
+        "requested_bytes": figures.requested_bytes,
+        "needed_bytes": diagnosis.needed_bytes,
+        "total_bytes": figures.total_bytes,
+        "free_bytes": figures.free_bytes,
+        "allocated_bytes": figures.allocated_bytes,
+        "reserved_bytes": figures.reserved_bytes,
+        "card_bytes": case.account and sum(case.account.values()),
+        "account": case.account,
+        "largest_free_bytes": case.largest_free_bytes,
+        "piles": [asdict(pile) for pile in case.parts.piles] if case.parts else [],
+        "others": [asdict(other) for other in figures.others],
+        "settings": case.latest_census.settings_in_effect() if case.latest_census else {},
+        "snapshot": case.snapshot,
+    }

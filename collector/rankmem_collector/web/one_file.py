@@ -1,0 +1,63 @@
+"""The page as one file, scripts and styles inside. Given jobs, it works offline; given none, it asks the API."""
+
+import base64
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from importlib import resources
+from string import Template
+
+from rankmem_collector.history.records import Document
+from rankmem_collector.web.stacks import PARTS
+from rankmem_collector.web.views import job_row, job_view
+
+# Plain scripts, which share one scope: a browser loads no module from a file:// address.
+_SCRIPTS = (
+    "vendor/uPlot.iife.min.js",
+    *(f"{name}.js" for name in ("dom", "words", "source", "bars", "grid", "rank", "marks", "timeline")),
+    *(f"{name}.js" for name in ("post_mortem", "job", "list", "main")),
+)
+_STYLES = ("vendor/uPlot.min.css", "page.css", "bars.css")
+
+
+def one_file(jobs: Sequence[Document]) -> str:
+    now = time.time()
+    named = [{"record_id": str(number), "as_of": now, **job} for number, job in enumerate(jobs, 1)]
+    rows = [job_row(job, job["record_id"], job["as_of"]) for job in named]
+    return _page({"rows": rows, "jobs": list(map(job_view, named))})
+
+
+@functools.cache
+def live_page() -> str:
+    return _page(None)
+
+
+def policy(*, live: bool) -> str:
+    """Only the page's own scripts and styles run, no string can become markup, and a saved page reaches nothing."""
+    return (
+        f"default-src 'none'; script-src {_digests(_SCRIPTS)}; style-src {_digests(_STYLES)}; img-src data:; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    ) + ("; connect-src 'self'" if live else "")
+
+
+def _page(saved: Document | None) -> str:
+    return Template(_static("page.html")).substitute(
+        policy=policy(live=saved is None),
+        licence=_static("vendor/uPlot.LICENSE"),
+        styles="\n".join(f"<style>{_static(name)}</style>" for name in _STYLES),
+        scripts="\n".join(f"<script>{_static(name)}</script>" for name in _SCRIPTS),
+        # With no "<" in it, no name can end the element.
+        data=json.dumps({"parts": PARTS, "saved": saved}, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+@functools.cache
+def _static(name: str) -> str:
+    return resources.files("rankmem_collector.web").joinpath(f"static/{name}").read_text(encoding="utf-8")
+
+
+def _digests(names: Sequence[str]) -> str:
+    digests = (base64.b64encode(hashlib.sha256(_static(name).encode()).digest()).decode() for name in names)
+    return " ".join(f"'sha256-{digest}'" for digest in digests)

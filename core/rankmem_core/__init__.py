@@ -1,0 +1,1 @@
+"""What rankmem knows about memory. Pure: no I/O, clock, protobuf or Prometheus."""

@@ -1,0 +1,1 @@
+"""The rules, their thresholds, and the hysteresis that decides what fires."""

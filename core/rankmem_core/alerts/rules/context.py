@@ -1,0 +1,56 @@
+"""What a rule is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rankmem_core.alerts.hysteresis import Alert, Condition, Severity
+from rankmem_core.alerts.thresholds import Thresholds
+from rankmem_core.forecast.tracks import CardTrack, RankTrack
+
+
+@dataclass(frozen=True)
+class JobContext:
+    ranks: Sequence[RankTrack]  # the latest process of each rank, ended ones too
+    world_size: int | None
+    firing: Mapping[str, Alert]
+    thresholds: Thresholds
+
+    @cached_property
+    def live(self) -> list[RankTrack]:
+        return [rank for rank in self.ranks if not rank.ended]
+
+    @cached_property
+    def working_cards(self) -> list[tuple[RankTrack, CardTrack]]:
+        """Of the live ranks."""
+        return [(rank, card) for rank in self.live for card in rank.cards.values() if not card.stray]
+
+    def easing(self, name: str) -> float:
+        return self.thresholds.easing_share if name in self.firing else 0.0
+
+    def blamed(self, name: str) -> int | None:
+        return self.firing[name].condition.rank if name in self.firing else None
+
+    def is_tight(self, name: str, card: CardTrack) -> bool:
+        share = card.headroom_share
+        return share is not None and share < self.thresholds.tight_share * (1 + self.easing(name))
+
+    def has_settled(self, rank: RankTrack) -> bool:
+        if rank.steps:
+            return rank.steps >= self.thresholds.settle_steps
+        return rank.seconds - rank.first_seconds >= self.thresholds.settle_seconds
+
+
+def about(
+    name: str,
+    severity: Severity,
+    rank: RankTrack,
+    card: CardTrack | None,
+    summary: str,
+    *,
+    cause: str = "unknown",
+    eta_seconds: float | None = None,
+    proven: bool = False,
+) -> Condition:
+    gpu_uuid = card.gpu_uuid if card else None
+    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, eta_seconds, proven)

@@ -1,0 +1,70 @@
+"""StrayContext and ForeignProcess: is someone else holding part of a rank's card?"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rankmem_core.alerts.hysteresis import Condition, Severity
+from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.forecast.samples import CardSample
+from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.oom.figures import name_process
+from rankmem_core.wording import count, size
+
+NAMED_NEIGHBOURS = 2
+
+
+class _Loss(NamedTuple):
+    rank: RankTrack
+    card: CardTrack
+    lost_bytes: int
+    severity: Severity
+
+
+def stray_context(job: JobContext) -> Iterator[Condition]:
+    losses = _losses(job, "StrayContext", job.thresholds.stray_share, lambda sample: sample.stray_bytes)
+    if losses:
+        rank, card, lost_bytes, severity = losses[0]
+        summary = (
+            f"{rank.describe(card)} loses {size(lost_bytes)} to CUDA contexts of the job's other processes"
+            f"{_more(losses)}. Call torch.cuda.set_device(local_rank) before any other CUDA call."
+        )
+        yield about("StrayContext", severity, rank, card, summary, cause="stray_context")
+
+
+def foreign_process(job: JobContext) -> Iterator[Condition]:
+    losses = _losses(job, "ForeignProcess", job.thresholds.foreign_share, lambda sample: sample.other_bytes)
+    if losses:
+        rank, card, lost_bytes, severity = losses[0]
+        room = "" if card.headroom_bytes is None else f", which leaves it {size(card.headroom_bytes)}"
+        summary = f"{rank.describe(card)} loses {size(lost_bytes)} to {_who(card.latest)}{room}{_more(losses)}."
+        yield about("ForeignProcess", severity, rank, card, summary, cause="other_process")
+
+
+def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample], int | None]) -> list[_Loss]:
+    """The worst first."""
+    losses = []
+    for rank, card in job.working_cards:
+        lost_bytes = lost(card.latest)
+        if lost_bytes and lost_bytes >= share * (card.latest.total_bytes or 0) * (1 - job.easing(name)):
+            to_blame = job.is_tight(name, card) and lost_bytes > (card.headroom_bytes or 0)
+            losses.append(_Loss(rank, card, lost_bytes, "warning" if to_blame else "info"))
+    return sorted(
+        losses, key=lambda loss: (loss.severity == "info", loss.rank.rank != job.blamed(name), -loss.lost_bytes)
+    )
+
+
+def _who(sample: CardSample) -> str:
+    largest = sorted(sample.neighbours, key=lambda neighbour: -neighbour.used_bytes)
+    names = [
+        name_process(each.pid, each.foreign_pid)
+        + f" ({', '.join(filter(None, (each.user, each.command, size(each.used_bytes))))})"
+        for each in largest[:NAMED_NEIGHBOURS]
+    ]
+    if len(largest) > NAMED_NEIGHBOURS:
+        names.append(count(len(largest) - NAMED_NEIGHBOURS, "more process", "more processes"))
+    return " and ".join(names) or "another process"
+
+
+def _more(losses: list[_Loss]) -> str:
+    others = len({loss.rank.rank for loss in losses}) - 1
+    return f"; the same goes for {count(others, 'more rank')}" if others else ""

@@ -1,0 +1,51 @@
+"""GpuUnused and JobStalled: is the job doing anything with its cards?"""
+
+from collections.abc import Iterator
+
+from rankmem_core.alerts.hysteresis import Condition
+from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.alerts.thresholds import Thresholds
+from rankmem_core.forecast.tracks import RankTrack
+from rankmem_core.wording import count, duration, size
+
+
+def gpu_unused(job: JobContext) -> Iterator[Condition]:
+    given = [rank for rank in job.live if rank.given_cards]
+    if not given or any(_holds_memory(rank) for rank in job.ranks):
+        return
+    limits, first = job.thresholds, given[0]
+    waited = first.seconds - first.first_seconds
+    trains = (first.steps or 0) >= limits.settle_steps
+    if waited >= (limits.settle_seconds if trains else limits.unused_seconds):
+        doing = f"has taken {count(first.steps or 0, 'step')}" if trains else f"has run for {duration(waited)}"
+        summary = f"the job {doing} with nothing on the cards that it was given. Was the model moved to the GPU?"
+        yield about("GpuUnused", "info", first, None, summary)
+
+
+def job_stalled(job: JobContext) -> Iterator[Condition]:
+    live = job.live
+    # A server that waits for requests takes no steps, and has not stalled.
+    if not any(rank.steps for rank in live) or not all(_is_idle(rank, job.thresholds) for rank in live):
+        return
+    cards = [card for rank in live for card in rank.cards.values()]
+    held_bytes = sum(card.latest.process_bytes or card.need_bytes or 0 for card in cards)
+    if not held_bytes:
+        return
+    idle = duration(min(rank.seconds - rank.activity.seconds for rank in live))
+    summary = f"the job holds {size(held_bytes)}, but has taken no step and allocated nothing for {idle}"
+    if gone := [rank for rank in job.ranks if rank.ended and rank.exit_status != 0]:
+        first = min(gone, key=lambda rank: rank.seconds)
+        summary += f": {first.describe()} is gone, and the rest may be waiting for it."
+        yield about("JobStalled", "warning", first, None, summary)
+    else:
+        behind = min(live, key=lambda rank: rank.steps or 0)
+        yield about("JobStalled", "info", behind, None, f"{summary}, since step {behind.steps or 0}.")
+
+
+def _holds_memory(rank: RankTrack) -> bool:
+    return rank.unprobed or any(card.need_bytes for card in rank.cards.values())
+
+
+def _is_idle(rank: RankTrack, limits: Thresholds) -> bool:
+    patience = max(limits.stall_seconds, limits.stall_pauses * rank.activity.longest_pause_seconds)
+    return not rank.unprobed and rank.seconds - rank.activity.seconds >= patience

@@ -1,0 +1,147 @@
+"""RankImbalance and StageImbalance: does one rank, or one stage, need far more than the others?"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankmem_core.alerts.hysteresis import Condition
+from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.alerts.skew import stands_out
+from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.wording import count, size
+
+STICKINESS = 0.02  # a rank must pass the one already named by this share to take its place
+
+
+class Member(NamedTuple):
+    rank: RankTrack
+    card: CardTrack
+    need_bytes: int
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Members that are compared with each other, the fullest first."""
+
+    members: Sequence[Member]
+
+    @property
+    def fullest(self) -> Member:
+        return self.members[0]
+
+    @property
+    def emptiest(self) -> Member:
+        return self.members[-1]
+
+    @property
+    def gap_bytes(self) -> int:
+        return self.fullest.need_bytes - self.emptiest.need_bytes
+
+    @property
+    def ratio(self) -> float:
+        return self.gap_bytes / self.fullest.need_bytes if self.fullest.need_bytes else 0.0
+
+
+def spreads(
+    ranks: Sequence[RankTrack], named_rank: int | None = None, named_stage_rank: int | None = None
+) -> tuple[list[Spread], Spread | None]:
+    """Within each stage, and between the stages' fullest ranks."""
+    stages = _by_stage(ranks)
+    within = [_spread(members, named_rank) for members in stages.values() if len(members) > 1]
+    fullest = [min(members, key=_order(named_stage_rank)) for stage, members in stages.items() if stage is not None]
+    return within, _spread(fullest, named_stage_rank) if len(fullest) > 1 else None
+
+
+def imbalances(job: JobContext) -> Iterator[Condition]:
+    if not _ready_to_compare(job):
+        return
+    within, stages = spreads(job.ranks, job.blamed("RankImbalance"), job.blamed("StageImbalance"))
+    uneven = [each for each in within if _real(job, "RankImbalance", each)]
+    if uneven:
+        yield _rank_imbalance(max(uneven, key=lambda spread: spread.gap_bytes))
+    if stages and _real(job, "StageImbalance", stages):
+        yield _stage_imbalance(job, stages)
+
+
+def _by_stage(ranks: Sequence[RankTrack]) -> dict[int | None, list[Member]]:
+    stages = defaultdict(list)
+    for rank in ranks:
+        cards = rank.working_cards
+        card = cards[0] if len(cards) == 1 else max(cards, key=lambda card: card.need_bytes or 0, default=None)
+        if rank.numbered and card is not None and (need_bytes := card.need_bytes) is not None:
+            stages[rank.stage].append(Member(rank, card, need_bytes))
+    return stages
+
+
+def _order(named: int | None) -> Callable[[Member], tuple[float, int]]:
+    return lambda member: (-member.need_bytes * (1 + STICKINESS * (member.rank.rank == named)), member.rank.rank)
+
+
+def _spread(members: Sequence[Member], named: int | None) -> Spread:
+    return Spread(sorted(members, key=_order(named)))
+
+
+def _ready_to_compare(job: JobContext) -> bool:
+    """Ranks start at different times, and one that is still loading looks empty."""
+    waited = max(rank.seconds - rank.first_seconds for rank in job.ranks) >= job.thresholds.settle_seconds
+    if len(job.ranks) < (job.world_size or 0) and not waited:
+        return False
+    return all(job.has_settled(rank) for rank in job.live if rank.numbered)
+
+
+def _real(job: JobContext, name: str, spread: Spread) -> bool:
+    fullest, *others = spread.members
+    peers = [member.need_bytes for member in others]
+    return stands_out(fullest.need_bytes, fullest.card.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
+
+
+def _room(card: CardTrack) -> str:
+    return "" if card.headroom_bytes is None else f", with {size(card.headroom_bytes)} left"
+
+
+def _rank_imbalance(spread: Spread) -> Condition:
+    fullest, peers = spread.fullest, len(spread.members) - 1
+    summary = (
+        f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.unprobed else 'needs'} "
+        f"{size(fullest.need_bytes)}{_room(fullest.card)}: {size(spread.gap_bytes)} more than "
+        f"rank {spread.emptiest.rank.rank}{f', the emptiest of its {peers} peers' if peers > 1 else ''}."
+        f"{_pattern(spread)}"
+    )
+    if fullest.rank.unprobed:
+        summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
+    # One long batch can leave a rank tight and ahead of its peers. If it is on its way out, OomRisk says so.
+    return about("RankImbalance", "info", fullest.rank, fullest.card, summary)
+
+
+def _pattern(spread: Spread) -> str:
+    """Ranks that are fuller together, at one place on an axis, point to what that place alone does."""
+    middle_bytes = spread.fullest.need_bytes - spread.gap_bytes / 2
+    fuller = [member.rank for member in spread.members if member.need_bytes > middle_bytes]
+    for axis, place in spread.fullest.rank.coordinates.items() if len(fuller) > 1 else ():
+        if fuller == [member.rank for member in spread.members if member.rank.coordinates.get(axis) == place]:
+            return f" All {len(fuller)} with {axis} index {place[0]} are fuller, and no others."
+    return ""
+
+
+def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
+    fullest, emptiest, stages = spread.fullest, spread.emptiest, len(spread.members)
+    idle_bytes = sum(max(0, fullest.need_bytes - member.need_bytes) for member in spread.members)
+    summary = (
+        f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.card)} needs "
+        f"{size(fullest.need_bytes)}{_room(fullest.card)}, while stage {emptiest.rank.stage} needs "
+        f"{size(emptiest.need_bytes)}. At that size {size(idle_bytes)} sits idle in the "
+        f"{count(stages - 1, 'other stage')}; even stages would need {size(fullest.need_bytes - idle_bytes / stages)} "
+        f"each. {_remedy(fullest.rank)}"
+    )
+    is_tight = job.is_tight("StageImbalance", fullest.card) and not fullest.rank.ended
+    return about("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.card, summary)
+
+
+def _remedy(fullest: RankTrack) -> str:
+    stage, stages = fullest.coordinates["pp"]
+    if stage == 0:
+        return "Give it fewer layers, or checkpoint its activations: it keeps the most micro-batches in flight."
+    if stage == stages - 1:
+        return "Give it fewer layers, or compute the loss in chunks: it also holds the output layer and the logits."
+    return "Move layers from it to the emptier stages."

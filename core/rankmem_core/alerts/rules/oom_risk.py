@@ -1,0 +1,103 @@
+"""OomRisk: which rank runs out first, when, and why?"""
+
+from collections.abc import Iterator, Sequence
+
+from rankmem_core.alerts.hysteresis import Condition
+from rankmem_core.alerts.risk import Risk, risks
+from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.forecast.trend import Rise
+from rankmem_core.wording import count, duration, size
+
+NAME = "OomRisk"
+STICKINESS = 0.7  # another rank is named only when its time left is below this share of the named one's
+_SUBJECTS = {
+    "leak": "its floor rises",
+    "growth": "its peak rises",
+    "non_torch": "its memory outside torch grows",
+    "other_process": "other processes on its card grow",
+    "host_oom": "its use of RAM grows",
+}
+
+
+def oom_risk(job: JobContext) -> Iterator[Condition]:
+    found = [risk for rank in job.live for risk in risks(rank, job.thresholds)]
+    if found:
+        yield _trend(job, _worst(job, found), found)
+        return
+    tight = [(rank, card) for rank, card in job.working_cards if job.is_tight(NAME, card)]
+    if tight := [(rank, card) for rank, card in tight if job.has_settled(rank)]:
+        rank, card = min(tight, key=lambda pair: (pair[0].rank != job.blamed(NAME), pair[1].headroom_bytes))
+        summary = (
+            f"{rank.describe(card)} has only {size(card.headroom_bytes or 0)} left at its peak. "
+            "Nothing is growing, but a larger batch or a neighbour would end it."
+        )
+        yield about(NAME, "info", rank, card, summary, cause="capacity")
+
+
+def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
+    def order(risk: Risk) -> tuple[int, float]:
+        return risk.urgency[0], -risk.eta_seconds * (STICKINESS if risk.rank.rank == job.blamed(NAME) else 1)
+
+    worst = max(found, key=order)
+    if worst.card is not None:
+        return worst
+    # Ranks under one limit run out of RAM together, and the one that grows fastest is to blame.
+    sharing = [risk for risk in found if risk.card is None and risk.rank.node == worst.rank.node]
+
+    def pace(risk: Risk) -> float:
+        return _own_rise(risk).bytes_per_second / (STICKINESS if risk.rank.rank == job.blamed(NAME) else 1)
+
+    return max((risk for risk in sharing if risk.severity == worst.severity), key=pace)
+
+
+def _own_rise(risk: Risk) -> Rise:
+    return (risk.rank.host_trends.own_rise if risk.card is None else None) or risk.forecast.main
+
+
+def _trend(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition:
+    forecast, rise = worst.forecast, _own_rise(worst)
+    what = "runs out of host memory" if worst.card is None else "runs out"
+    when = f"in about {duration(worst.eta_seconds)}" if worst.eta_seconds >= 1 else "at any moment"
+    summary = (
+        f"{worst.rank.describe(worst.card)} {what} {when}: {_SUBJECTS[worst.cause]} {_pace(rise)}"
+        f"{' and ever faster' if rise.speed_up_per_second else ''}"
+        f"{', counting the blocks that it pins' if forecast.strands and worst.cause == 'leak' else ''}"
+        f", {size(forecast.left_bytes)} left{_under(worst)}{_peers(job, worst, found)}."
+    )
+    return about(
+        NAME,
+        worst.severity,
+        worst.rank,
+        worst.card,
+        summary,
+        cause=worst.cause,
+        eta_seconds=worst.eta_seconds,
+        proven=worst.severity != "info",
+    )
+
+
+def _pace(rise: Rise) -> str:
+    if rise.bytes_per_step is not None:
+        return f"{size(rise.bytes_per_step)} a step"
+    for unit, seconds in (("a second", 1), ("a minute", 60)):
+        if rise.bytes_per_second * seconds >= 1 << 20:
+            return f"{size(rise.bytes_per_second * seconds)} {unit}"
+    return f"{size(rise.bytes_per_second * 3600)} an hour"
+
+
+def _under(risk: Risk) -> str:
+    if risk.card is None and risk.rank.host is not None:
+        return " in its cgroup" if risk.rank.host.in_cgroup else " on the node"
+    return " under its cap" if risk.forecast.against_cap else ""
+
+
+def _peers(job: JobContext, worst: Risk, found: Sequence[Risk]) -> str:
+    peers = len(job.live) - 1
+    rising = len({risk.rank.rank for risk in found} - {worst.rank.rank})
+    if not peers:
+        return ""
+    if not rising:
+        return "; its peer is flat" if peers == 1 else f"; its {peers} peers are flat"
+    if rising == peers:
+        return "; its peer is rising too" if peers == 1 else f"; all {peers} peers are rising too"
+    return f"; {rising} of its {count(peers, 'peer')} {'is' if rising == 1 else 'are'} rising too"

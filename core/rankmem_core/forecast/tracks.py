@@ -1,0 +1,170 @@
+"""What is kept of each rank: its latest figures, and a summary of its past that does not grow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from rankmem_core.forecast.activity import Activity
+from rankmem_core.forecast.peak import RecentPeak
+from rankmem_core.forecast.rank_trends import WARM_UP_STEPS, CardTrends, HostTrends
+from rankmem_core.forecast.samples import CardSample, HostSample
+from rankmem_core.forecast.time_left import Forecast
+from rankmem_core.forecast.trend import Rise
+
+TELLING_SHARE = 0.25  # a rise that took less of the room than this does not explain an OOM
+CHECKPOINT_BYTES = 8 << 20  # writing counts as work in pieces this large, which a log seldom fills
+TRIAL_SECONDS = 5.0  # a trial that ends in an OOM is taken to have begun between this and twice this long before
+LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
+
+
+class CardTrack:
+    """One rank on one card."""
+
+    def __init__(self, gpu_uuid: str, gpu_index: int | None, first: CardSample) -> None:
+        self.gpu_uuid = gpu_uuid
+        self.gpu_index = gpu_index
+        self.stray = False
+        self.latest = first
+        self.limit_bytes: int | None = None  # the most that the rank's allocator could hold
+        self.headroom_bytes: int | None = None
+        self.least_headroom_bytes: int | None = None
+        self.trends = CardTrends()
+        self._peak = RecentPeak()
+        self._earlier_leasts: tuple[int | None, int | None] = None, None  # least headroom, before any trial
+        self._earlier_seconds: float | None = first.seconds  # None: an OOM has come, and its outcome has not
+
+    def add(self, sample: CardSample) -> None:
+        if sample.unmapped_bytes > self.latest.unmapped_bytes:  # it sleeps, and its peak stood on those pages
+            self._peak = RecentPeak()
+        before, self.latest, allocator = self.latest.allocator, sample, sample.allocator
+        self.limit_bytes, self.headroom_bytes = sample.capacity_bytes, None
+        if allocator is None:
+            return
+        if before and allocator.new_peak_bytes is None and allocator.peak_allocated_bytes > before.peak_allocated_bytes:
+            allocator = replace(allocator, new_peak_bytes=allocator.peak_allocated_bytes)  # in a sample not seen
+        if before and (allocator.ooms or 0) > (before.ooms or 0):
+            self._earlier_seconds = None
+        elif self._earlier_seconds is not None and sample.seconds - self._earlier_seconds >= TRIAL_SECONDS:
+            self._earlier_seconds = sample.seconds
+            self._earlier_leasts = self._earlier_leasts[1], self.least_headroom_bytes
+        self._peak.add(sample.seconds, sample.steps or 0, allocator)
+        self.trends.add(sample, allocator, self._peak.bytes)
+        self.limit_bytes = _least(sample.capacity_bytes, allocator.cap_bytes)
+        self._update_headroom()
+        if allocator.after_trial:
+            self.forget_peak()
+
+    def forget_peak(self) -> None:
+        """The rank has caught an OOM or tried a workspace, so its latest peak says nothing of what it needs."""
+        if self.latest.allocator is not None:
+            self._peak.forget(self.latest.allocator)
+            self.trends.forget_peak()
+            self.least_headroom_bytes = self._earlier_leasts[0]
+            self._earlier_leasts, self._earlier_seconds = (self.least_headroom_bytes,) * 2, self.latest.seconds
+            self._update_headroom()
+
+    def _update_headroom(self) -> None:
+        if self.limit_bytes is not None:
+            self.headroom_bytes = max(0, self.limit_bytes - self._peak.bytes)
+            self.least_headroom_bytes = _least(self.least_headroom_bytes, self.headroom_bytes)
+
+    @property
+    def rise(self) -> Rise | None:
+        """The sustained rise that has taken most of the rank's room, if there is one."""
+        return _telling_rise(self.trends.forecasts())
+
+    @property
+    def recent_peak_bytes(self) -> int | None:
+        return self._peak.bytes if self.latest.allocator else None
+
+    @property
+    def cached_bytes(self) -> int | None:
+        """What the allocator keeps and does not need even at its peak."""
+        allocator = self.latest.allocator
+        return max(0, allocator.reserved_bytes - self._peak.bytes) if allocator else None
+
+    @property
+    def headroom_share(self) -> float | None:
+        """Of all that the rank could have had with the card to itself."""
+        headroom, allocator = self.headroom_bytes, self.latest.allocator
+        whole = (allocator.cap_bytes if allocator else None) or self.latest.total_bytes
+        return headroom / whole if headroom is not None and whole else None
+
+    @property
+    def need_bytes(self) -> int | None:
+        """What ranks are compared by. The cache is left out, except where NVML is all there is."""
+        return self._peak.bytes if self.latest.allocator else self.latest.process_bytes
+
+
+@dataclass(eq=False)
+class RankTrack:
+    node: str
+    first_seconds: float
+    seconds: float
+    rank: int = 0
+    numbered: bool = False  # its launcher gave it this number, so it has peers
+    coordinates: dict[str, tuple[int, int]] = field(default_factory=dict)  # index and size along each axis
+    steps: int | None = None
+    cards: dict[str, CardTrack] = field(default_factory=dict)
+    host: HostSample | None = None
+    host_trends: HostTrends = field(default_factory=HostTrends)
+    unprobed: bool = False
+    given_cards: bool = False
+    ended: bool = False
+    exit_status: int | None = None
+
+    def __post_init__(self) -> None:
+        self.activity = Activity(self.first_seconds)
+
+    def note_progress(self, written_bytes: int = 0, graph_replays: int = 0) -> None:
+        """Called after each report, once the other fields are up to date."""
+        allocators = [card.latest.allocator for card in self.cards.values() if card.latest.allocator]
+        turnover_bytes = sum(allocator.turnover_bytes or allocator.allocated_bytes for allocator in allocators)
+        self.activity.add(
+            self.seconds, self.steps or 0, turnover_bytes, written_bytes // CHECKPOINT_BYTES, graph_replays
+        )
+        looping = turnover_bytes > LOOP_TURNOVER * sum(allocator.peak_allocated_bytes for allocator in allocators)
+        at_work = looping or (self.steps or 0) >= WARM_UP_STEPS  # before that, RAM fills with data and checkpoints
+        if at_work and self.host is not None and self.host.seconds == self.seconds:
+            self.host_trends.add(self.host)
+
+    @property
+    def host_rise(self) -> Rise | None:
+        return self.host_trends.own_rise if _telling_rise(self.host_trends.forecasts()) else None
+
+    @property
+    def stage(self) -> int | None:
+        return self.coordinates["pp"][0] if "pp" in self.coordinates else None
+
+    @property
+    def working_cards(self) -> list[CardTrack]:
+        return [card for card in self.cards.values() if not card.stray]
+
+    @property
+    def tightest(self) -> CardTrack | None:
+        if len(self.cards) == 1:
+            return next(iter(self.cards.values()))
+
+        def room(card: CardTrack) -> tuple[bool, int]:
+            headroom = card.least_headroom_bytes if self.ended else card.headroom_bytes
+            return headroom is None, -(card.need_bytes or 0) if headroom is None else headroom
+
+        return min(self.working_cards or self.cards.values(), key=room, default=None)
+
+    def describe(self, card: CardTrack | None = None) -> str:
+        """Such as "rank 5 (node-3, GPU 1, stage 2)"."""
+        place = [self.node]
+        if card is not None and card.gpu_index is not None:
+            place.append(f"GPU {card.gpu_index}")
+        if self.stage is not None:
+            place.append(f"stage {self.stage}")
+        return f"rank {self.rank} ({', '.join(place)})"
+
+
+def _least(one: int | None, other: int | None) -> int | None:
+    return other if one is None or (other is not None and other < one) else one
+
+
+def _telling_rise(forecasts: Iterable[Forecast]) -> Rise | None:
+    telling = [forecast for forecast in forecasts if forecast.used_share >= TELLING_SHARE]
+    # The plain floor comes first, and its rate is the one that a user can match to a tensor.
+    return max(telling[0].rises, key=lambda rise: rise.grown_bytes) if telling else None

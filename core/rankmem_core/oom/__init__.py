@@ -1,0 +1,1 @@
+"""Why a rank ran out, and what to do about it."""

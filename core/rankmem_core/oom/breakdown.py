@@ -1,0 +1,97 @@
+"""What a rank's tensors are for, and how it is set up. rank.proto describes each figure."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+from rankmem_core.oom.figures import Technique
+from rankmem_core.wording import count
+
+
+@dataclass(frozen=True)
+class Pile:
+    count: int
+    size_bytes: int
+    shape: str
+    dtype: str
+    graph_nodes: int = 0
+
+    def describe(self) -> str:
+        return f"{count(self.count, f'{self.dtype} tensor')} of shape {self.shape}"
+
+
+@dataclass(frozen=True)
+class Parts:
+    weights_bytes: int = 0
+    gradients_bytes: int = 0
+    optimizer_bytes: int = 0
+    other_tensors_bytes: int = 0
+    trainable_bytes: int = 0
+    missing_state_bytes: int = 0
+    step_scratch_bytes: int = 0
+    piles: tuple[Pile, ...] = ()
+
+    def split(self, allocated_bytes: int) -> dict[str, int]:
+        """Shares out exactly `allocated_bytes`, though a tensor may be on memory that another library allocated."""
+        names = ("weights_bytes", "gradients_bytes", "optimizer_bytes", "other_tensors_bytes")
+        shares, rest_bytes = share_out(allocated_bytes, {name: getattr(self, name) for name in names})
+        return {**shares, "activations_bytes": rest_bytes}
+
+
+@dataclass(frozen=True)
+class Settings:
+    zero_stage: int | None = None
+    offload_optimizer: str | None = None
+    offload_parameters: str | None = None
+    micro_batch_size: int | None = None
+    accumulation_steps: int | None = None
+    fsdp: int | None = None
+    ddp: bool | None = None
+    gradient_checkpointing: bool | None = None
+    quantized: bool | None = None
+    weights_dtype: str | None = None
+    trainable_dtype: str | None = None
+    optimizer: str | None = None
+    sharded_optimizer: bool | None = None
+    allocator: str | None = None
+
+    @property
+    def in_use(self) -> frozenset[Technique]:
+        allocator = (self.allocator or "").replace(" ", "")
+        signs: dict[Technique, object] = {
+            "expandable_segments": "expandable_segments:True" in allocator,
+            "max_split_size": "max_split_size_mb" in allocator,
+            "gradient_checkpointing": self.gradient_checkpointing,
+            "sharded_optimizer": self.sharded_optimizer,
+            "sharded_parameters": self.fsdp or self.zero_stage == 3,
+            "cpu_offload": self.offload_optimizer not in (None, "none"),
+            "quantized_weights": self.quantized,
+        }
+        return frozenset(technique for technique, sign in signs.items() if sign)
+
+
+@dataclass(frozen=True)
+class Census:
+    steps: int = 0
+    parts: Mapping[int, Parts] = field(default_factory=dict)  # by the process's own device ordinal
+    parameters: int = 0
+    trainable_parameters: int = 0
+    waiting_weights_bytes: int = 0
+    settings: Settings = Settings()
+
+    @property
+    def trainable_share(self) -> float | None:
+        return self.trainable_parameters / self.parameters if self.parameters else None
+
+    def settings_in_effect(self) -> dict[str, object]:
+        share = self.trainable_share
+        settings = {**asdict(self.settings), "trainable_share": share and float(f"{share:.4g}")}
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def share_out(whole_bytes: int, claims: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """Meets the claims in order, as far as `whole_bytes` goes. Returns the shares and what is left."""
+    shares = {}
+    for name, claim_bytes in claims.items():
+        shares[name] = min(claim_bytes, whole_bytes)
+        whole_bytes -= shares[name]
+    return shares, whole_bytes

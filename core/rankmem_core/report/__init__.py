@@ -1,0 +1,1 @@
+"""A job's report, and what every view concludes from it."""

@@ -1,0 +1,152 @@
+import pytest
+
+from rankmem_core.wording import GIB, MIB
+
+START = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
+OLD = START + " (GPU 1; 16.00 GiB total capacity; 14.00 GiB already allocated; 512.00 MiB free; "
+NEW = START + ". GPU 1 has a total capacity of 16.00 GiB of which 512.00 MiB is free. "
+OWN = "Including non-PyTorch memory, this process has 15.50 GiB memory in use. "
+ALLOCATED = "Of the allocated memory 14.00 GiB is allocated by PyTorch, "
+CACHED = "and 512.00 MiB is reserved by PyTorch but unallocated."
+WHOLE = NEW + OWN + ALLOCATED + CACHED
+HINT = " If reserved but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to"
+FRAGMENTED = NEW + "Of the allocated memory 9.00 GiB is allocated by PyTorch, and 6.00 GiB is reserved by PyTorch but"
+ASYNC = """Allocation on device 1 would exceed allowed memory. (out of memory)
+Currently allocated     : 14.00 GiB
+Requested               : 2.00 GiB
+Device limit            : 16.00 GiB
+Free (according to CUDA): 512.00 MiB
+PyTorch limit (set by user-supplied memory fraction)
+                        : 17179869184.00 GiB"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        OLD + "512.00 MiB cached)",
+        OLD + "14.50 GiB reserved in total by PyTorch)",
+        OLD + "16.00 GiB allowed; 14.50 GiB reserved in total by PyTorch) If reserved memory is >> allocated memory",
+        WHOLE,
+        WHOLE.replace("capacity", "capacty"),
+        WHOLE.replace("CUDA", "HIP"),
+        WHOLE.replace("GPU 1", "GPU \x01"),
+        WHOLE.replace("15.50 GiB", "17179869184.00 GiB"),
+        WHOLE.removeprefix("RuntimeError: CUDA out of memory. "),
+        NEW + "Process 77 has 15.50 GiB memory in use. " + ALLOCATED + CACHED,
+        NEW + ALLOCATED + "with 40.00 MiB allocated in private pools (e.g., CUDA Graphs), " + CACHED,
+        ASYNC,
+        "".join(f"ERROR 01-12 10:00:07 [core.py:51] {line}\n" for line in ASYNC.splitlines()),
+    ],
+)
+def test_every_wording_gives_the_same_figures(answer, text):
+    result = answer(text)
+    [oom] = result["ooms"]
+    figures = [oom[f"{name}_bytes"] for name in ("requested", "total", "free", "allocated")]
+    assert figures == [2 * GIB, 16 * GIB, 512 * MIB, 14 * GIB]
+    assert (oom["device"], result["cause"], result["needed_bytes"]) == (1, "capacity", 1536 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "messages"),
+    [
+        (START + ". GPU ", "unknown", 1),
+        ("RuntimeError: CUDA out of memory.", "unknown", 1),
+        ("Title: CUDA out of memory\n" + WHOLE, "capacity", 1),
+        ("torch.OutOfMemoryError: Allocation on device \nGot an OOM", "unknown", 1),
+        ('RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830', "unknown", 1),
+        ("CUDA out of memory. Tried to allocate more than 1EB memory.", "oversized_request", 1),
+        (
+            "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
+            "per_process_memory_fraction limit. Requested size: 2.00 GiB",
+            "fraction_cap",
+            1,
+        ),
+        (NEW + "15.00 GiB allowed; " + ALLOCATED + CACHED, "fraction_cap", 1),
+        ("RuntimeError: CUDA error: out of memory", "non_torch", 1),
+        ("RuntimeError: CUDA driver error: out of memory", "non_torch", 1),
+        ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", "non_torch", 1),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "non_torch", 1),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "non_torch", 1),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", "non_torch", 1),
+        ("HIP error: hipErrorOutOfMemory", "non_torch", 1),
+        ("NCCL WARN Cuda failure 2 'out of memory'\nNCCL WARN Failed to CUDA calloc async 608 bytes", "non_torch", 1),
+        ("NCCL WARN Cuda failure 'out of memory'\nNCCL WARN Failed to CUDA host alloc 4096 bytes", "host_oom", 1),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes. Error code 12", "host_oom", 1),
+        ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "host_oom", 0),
+        ("[ 812.5] Out of memory: Killed process 4100 (python)", "host_oom", 0),
+        ("[Fri Jan 10 10:00:00 2025] Memory cgroup out of memory: Killed process 4100 (python)", "host_oom", 0),
+        ("Lowering the batch size to avoid CUDA out of memory", "unknown", 0),
+        ('"OOMKilled": false,', "unknown", 0),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.", "unknown", 0),
+        ("memory allocation failed with OOM on device 0 while trying to allocate 9 bytes (free: 1", "unknown", 0),
+    ],
+)
+def test_other_messages(answer, text, cause, messages):
+    result = answer(text)
+    assert (result["cause"], len(result["ooms"])) == (cause, messages)
+
+
+@pytest.mark.parametrize("text", ["failed (exitcode: -9) local_rank: 0", "Killed", "run.sh: line 3: 41 Killed  python"])
+def test_a_bare_kill_proves_nothing_but_points_at_the_host(answer, text):
+    result = answer(text)
+    assert result["cause"] == "unknown"
+    assert "OOM killer" in result["advice"][0]
+
+
+def test_a_healthy_log_has_nothing_to_diagnose(answer):
+    result = answer("step 1 | loss 2.1 | memory 3 GiB\n")
+    assert result["summary"].startswith("Nothing to diagnose")
+    assert result["advice"] == result["ooms"] == result["gpus"] == []
+
+
+def test_a_cut_message_borrows_nothing_from_the_next(answer):
+    cut, whole = answer(f"{START}. GPU {WHOLE}")["ooms"]
+    assert (cut["total_bytes"], cut["device"], whole["total_bytes"]) == (None, None, 16 * GIB)
+
+
+def test_wrapped_lines_of_two_ranks_are_told_apart(answer):
+    first, second = WHOLE, WHOLE.replace("2.00", "3.00").replace("14.00", "13.75")
+    text = "".join(f"[rank4]: {first[at : at + 50]}\n[rank5]: {second[at : at + 50]}\n" for at in range(0, 400, 50))
+    ooms = [(oom["rank"], oom["requested_bytes"], oom["allocated_bytes"]) for oom in answer(text)["ooms"]]
+    assert ooms == [(4, 2 * GIB, 14 * GIB), (5, 3 * GIB, 13.75 * GIB)]
+
+
+def test_torchruns_root_cause_is_the_one_diagnosed(answer):
+    entry = "  rank      : {0} (local_rank: {0})\n  traceback : {1}\n"
+    text = entry.format(2, WHOLE) + "Root Cause (first observed failure):\n" + entry.format(6, FRAGMENTED)
+    result = answer(text)
+    assert (result["rank"], result["cause"]) == (6, "fragmentation")
+
+
+def test_a_raised_oom_counts_before_a_caught_one(answer):
+    assert answer(f"WARNING: skipping a batch: {FRAGMENTED}\n{WHOLE}")["cause"] == "capacity"
+
+
+def test_advice_leaves_out_what_is_on_or_missing_from_that_torch(answer):
+    def advice(text):
+        return " ".join(answer(text)["advice"])
+
+    assert "expandable_segments" in advice(FRAGMENTED + HINT)
+    assert "expandable_segments" not in advice("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True\n" + FRAGMENTED)
+    old = advice(OLD.replace("14.00", "9.00") + "15.00 GiB reserved in total by PyTorch)")
+    assert "max_split_size_mb" in old and "expandable_segments" not in old
+    assert "checkpointing" not in advice('File "torch/utils/checkpoint.py", line 9, in forward\n' + WHOLE)
+
+
+def test_the_traceback_gives_the_phase_and_the_zero_stage(answer):
+    frames = 'File "deepspeed/runtime/zero/stage_1_and_2.py", line 9, in step\nFile "torch/optim/adamw.py", line 5\n'
+    result = answer(frames + WHOLE)
+    assert result["ooms"][0]["phase"] == "optimizer"
+    assert "ZeRO-3" in result["advice"][0]
+
+
+@pytest.mark.parametrize("rows", [[(7, 12000), (8, 3500)], [(7, 12000)]], ids=["while it ran", "afterwards"])
+def test_nvidia_smi_names_the_owner_that_an_old_message_cannot(answer, rows):
+    text = OLD.replace("14.00", "3.00") + "3.00 GiB reserved in total by PyTorch)\n"
+    assert "non_torch" in answer(text)["unknowns"][0]
+    text += (
+        "| 1 Tesla T4 On | 00000000:17:00.0 Off | 0 |\n| N/A 50C P0 30W / 70W | 15800MiB / 16384MiB | 9% Default |\n"
+    )
+    result = answer(text + "".join(f"| 1 N/A N/A {pid} C python {used}MiB |\n" for pid, used in rows))
+    assert result["cause"] == "other_process"
+    assert "PID 7" in result["advice"][0]
