@@ -18,7 +18,7 @@ from benchmarks.table import Row, figure
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings, Retention
 from rankmem_collector.metrics.health import Health
-from rankmem_collector.metrics.scrape import Scraper
+from rankmem_collector.metrics.scrape import blocks
 from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
 from rankmem_core.alerts.thresholds import Thresholds
@@ -71,7 +71,7 @@ async def _week(folder: Path, day_seconds: int) -> Readings:
     """Two nodes run one job after another, of minutes or hours. One in five leaks, and dies of an OOM."""
     now, rng, numbers, readings = 0.0, random.Random(0), itertools.count(), {}
     fleet = Fleet(Thresholds(), clock=lambda: now, wall_clock=time.time)
-    history, scraper = History(fleet, Health(), HistorySettings(folder, Retention(jobs=KEPT_JOBS))), Scraper(fleet)
+    history = History(fleet, Health(), HistorySettings(folder, Retention(jobs=KEPT_JOBS)))
     running: dict[str, tuple[Node, float]] = {}
     for now in range(0, 7 * day_seconds, SAMPLE_SECONDS):
         for name in ("node-a", "node-b"):
@@ -90,7 +90,7 @@ async def _week(folder: Path, day_seconds: int) -> Readings:
         await history.store_due()
         if now % (day_seconds // 10) < SAMPLE_SECONDS:
             gc.collect()
-            process, series = psutil.Process(), b"".join(families(scraper.blocks())).count(b"\nrankmem_")
+            process, series = psutil.Process(), b"".join(families(blocks(fleet))).count(b"\nrankmem_")
             figures = {"MiB": process.memory_info().rss / MIB, "Descriptors": process.num_fds(), "Series": series}
             _note(readings, now // day_seconds, figures | {"MiB on disk": _disk_mib(folder)})
     return readings

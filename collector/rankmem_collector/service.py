@@ -16,7 +16,6 @@ from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.ingest.service import intake_service
 from rankmem_collector.metrics.health import Health
-from rankmem_collector.metrics.scrape import Scraper
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.limits import Budget, Limits
@@ -74,8 +73,9 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
             target = await stack.enter_async_context(_grpc_side(running, settings.listen, trust))
             running = replace(running, target=target)
 
-        scraper = Scraper(fleet, settings.limits.worst_ranks)
-        app = application(scraper, health, Gate(trust, health).middleware(settings.http.host))
+        app = application(
+            fleet, settings.limits.worst_ranks, health, Gate(trust, health).middleware(settings.http.host)
+        )
         app.add_routes(page_routes(fleet, history))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -83,7 +83,6 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
         await web.SockSite(runner, http_socket, ssl_context=renewing_context(trust.tls) if trust.tls else None).start()
 
         stack.callback(asyncio.create_task(_sweep(fleet)).cancel)
-        stack.callback(asyncio.create_task(scraper.work_ahead()).cancel)
         yield running
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from rankmem_agent.model.node import NodeModel
 from rankmem_cli.views.summary import print_summaries
-from rankmem_collector.metrics.scrape import Scraper
+from rankmem_collector.metrics.scrape import blocks
 from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
 from rankmem_core.alerts.thresholds import Thresholds
@@ -59,5 +59,5 @@ def test_a_scrape(name, check):
     model, fleet, observations = NodeModel("node-1"), Fleet(Thresholds(), clock=lambda: 0.0), observations_of(name)
     for observation in observations[: round(SCRAPED_AT_SHARE * len(observations))]:
         fleet.ingest(model.report(observation))
-    lines = b"".join(families(Scraper(fleet).blocks())).decode().splitlines(keepends=True)
+    lines = b"".join(families(blocks(fleet))).decode().splitlines(keepends=True)
     check(f"{name}.prom", "".join(sorted(line for line in lines if not line.startswith("# HELP"))))

@@ -9,10 +9,10 @@ import grpc
 
 from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.service import RankService
-from rankmem_agent.threads import in_own_thread
 from rankmem_agent.uplink.uplink import Uplink
 from rankmem_agent.waiting import at_most
 from rankmem_client.asking import UnreachableError, ask_all
+from rankmem_client.threads import in_own_thread
 from rankmem_proto import rpc
 
 TIMEOUT_SECONDS = 20.0
@@ -26,14 +26,9 @@ def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
 
     async def ask(uid: int | None, method: str, request: Any) -> Any:
         members = await uplink.members()
-        await turns[uid].acquire()
-        answer = asyncio.ensure_future(
-            in_own_thread(lambda: ask_all(members, uplink.trust, method, request, TIMEOUT_SECONDS))
+        return await in_own_thread(
+            lambda: ask_all(members, uplink.trust, method, request, TIMEOUT_SECONDS), turns=turns[uid]
         )
-        # A caller that hangs up does not stop the thread, so the turn lasts as long as that does.
-        answer.add_done_callback(lambda _: turns[uid].release())
-        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())  # or asyncio would log it
-        return await asyncio.shield(answer)
 
     def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:
         async def forward(request: Any, context: Any) -> Any:

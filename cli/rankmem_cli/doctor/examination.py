@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from rankmem_agent.threads import in_own_thread
 from rankmem_cli.doctor import agent, certificates, collectors, driver, hidepid, hooks, probe, pytorch
 from rankmem_cli.doctor.finding import Finding
+from rankmem_client.threads import in_own_thread
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.control_pb2 import AgentStatus
 
@@ -39,7 +39,7 @@ def examine(socket_path: str, python: str, collector: str | None, trust: ClientT
 
 async def _within_patience(name: str, check: Callable[[], list[Finding]]) -> list[Finding]:
     try:
-        return await asyncio.wait_for(in_own_thread(check), PATIENCE_SECONDS)
+        return await in_own_thread(check, timeout_seconds=PATIENCE_SECONDS)
     except asyncio.TimeoutError:
         fix = "Look for a hung driver, file system or name server; `dmesg` may name it."
         return [Finding(name, "failed", f"the check did not end in {PATIENCE_SECONDS:.0f} s", fix)]

@@ -1,5 +1,6 @@
 """What history gathers about a job while the collector holds it."""
 
+import asyncio
 import hashlib
 import random
 from collections.abc import Sequence
@@ -7,14 +8,14 @@ from collections.abc import Sequence
 from rankmem_collector.history.outcomes import ending_of
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.timeline import Timeline
-from rankmem_collector.slicing import in_slices
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
-from rankmem_collector.state.reports import job_document, rank_documents
+from rankmem_collector.state.reports import job_document, rank_document
 
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
-LULLS_TO_CHECKPOINT = 20
+CHECKPOINTED_RANKS_PER_SECOND = 55  # over the whole fleet, so that checkpoints take a few percent of a core
+RANKS_AT_ONCE = 256  # then reports get a turn, so a larger job's ranks are not all of one moment
 LARGE_JOB_RANKS = 2000  # such a job is slow to copy, so its alerts wait for the next checkpoint
 
 
@@ -43,12 +44,10 @@ class Trail:
         last_fired_at = alerts.history[-1].fired_at if alerts.history else None
         return job.ended_at, ooms, last_fired_at, len(alerts.firing)
 
-    def is_due(self, now: float, lull_seconds: float = 0.0) -> bool:
-        """A large fleet has no time for the early, frequent checkpoints."""
-        wait_seconds = min(CHECKPOINT_SECONDS, LULLS_TO_CHECKPOINT * lull_seconds)
-        wait_seconds *= 1 if self.is_stored else self._first_wait_share
-        checkpoint_at = max(self._checkpoint_at, self._stored_at + wait_seconds)
-        return self.events() != self._stored_events or (self.job.ended_at is None and now >= checkpoint_at)
+    def is_due(self, now: float, fleet_ranks: int = 0) -> bool:
+        wait_seconds = _least_wait_seconds(fleet_ranks) * (1 if self.is_stored else self._first_wait_share)
+        is_time = now >= self._checkpoint_at and now >= self._stored_at + wait_seconds
+        return self.events() != self._stored_events or (self.job.ended_at is None and is_time)
 
     def mark_stored(self, events: object, now: float) -> None:
         self.is_stored, self._stored_events, self._stored_at = True, events, now
@@ -56,12 +55,12 @@ class Trail:
 
     async def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
         """A copy, which another thread may use."""
-        ranks, links = None, self.first_links
-        if len(self.job.roster.live) > LARGE_JOB_RANKS:  # its ranks are then not all of one moment
-            ranks = await in_slices(rank_documents(self.job, fleet))
-            links = links.union(*await in_slices(map(self._links, self.job.roster.latest())))
-        else:
-            links = links.union(*map(self._links, self.job.roster.latest()))
+        ranks, links = [], set(self.first_links)
+        for number, process in enumerate(self.job.roster.notable(), 1):
+            ranks.append(rank_document(process, self.job, fleet))
+            if number % RANKS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        links.update(*map(self._links, self.job.roster.latest()))
         processes, document, at = self.job.roster.latest(), job_document(self.job, fleet, ranks), fleet.wall_clock()
         is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
         unended = "running" if is_heard else "unknown"
@@ -70,12 +69,12 @@ class Trail:
         return Record(
             record_id=self.record_id,
             uid=self.job.uid,
-            links=links,
+            links=frozenset(links),
             ending=unended if self.job.ended_at is None else ending_of(each.track.exit_status for each in processes),
             as_of=at,
             job=document,
             running_until=at
-            + 2 * max(self._checkpoint_seconds(fleet.clock()), LULLS_TO_CHECKPOINT * fleet.lull_seconds)
+            + 2 * max(self._checkpoint_seconds(fleet.clock()), _least_wait_seconds(fleet.live_ranks))
             + FIRST_CHECKPOINT_SECONDS,
             timeline=self.timeline.notable(document) if with_timeline else Timeline(),
         )
@@ -89,3 +88,8 @@ class Trail:
         return [
             hashlib.sha256(ascii((self.job.uid, identity.job_id, name)).encode()).hexdigest()[:16] for name in names
         ]
+
+
+def _least_wait_seconds(fleet_ranks: int) -> float:
+    """A large fleet has no time for a young job's frequent checkpoints."""
+    return min(CHECKPOINT_SECONDS, fleet_ranks / CHECKPOINTED_RANKS_PER_SECOND)

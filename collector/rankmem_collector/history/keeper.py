@@ -7,18 +7,18 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge
 
+from rankmem_client.threads import in_own_thread
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.job_recorder import Trail
 from rankmem_collector.history.records import Document, Record, newest_first
 from rankmem_collector.history.settings import HistorySettings, Retention
 from rankmem_collector.history.store import Store
-from rankmem_collector.history.worker import Worker
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5
 RETRY_SECONDS = 5.0
 PRUNE_SECONDS = 3600.0
 WRITE_SECONDS, READ_SECONDS, CLOSING_WRITE_SECONDS = 60.0, 8.0, 5.0
@@ -36,10 +36,9 @@ class History:
         self._retention = settings.retention if settings else Retention()
         self._store = Store(settings.folder, self._damaged, wall_clock=fleet.wall_clock) if settings else None
         self._trails: dict[Job, Trail] = {}
-        self._writer, self._reader = Worker("history-writer"), Worker("history-reader")
+        self._writing, self._reading = asyncio.Semaphore(), asyncio.Semaphore()
         self._warned: set[str] = set()
-        self._reported: set[Trail] = set()
-        self._prune_at = self._round_at = fleet.clock()
+        self._prune_at = fleet.clock()
         registry = health.registry
         self._writable = Gauge("rankmem_history_writable", "0 if the last write to history failed.", registry=registry)
         self._failures = Counter("rankmem_history_failed_writes", "Writes to history that failed.", registry=registry)
@@ -63,8 +62,6 @@ class History:
         finally:
             keeping.cancel()
             await self._store_all()
-            self._writer.close()
-            self._reader.close()
 
     async def entries(self, uid: int | None, limit: int | None) -> tuple[list[Document], str | None]:
         """Newest first, and why stored jobs are missing if they are. With a `uid`, only that user's."""
@@ -98,14 +95,10 @@ class History:
         if now >= self._prune_at:
             self._prune_at = now + PRUNE_SECONDS
             await self._write(lambda store: store.prune(self._retention), WRITE_SECONDS)
-        is_round = now >= self._round_at  # in between, a large fleet looks only at the jobs that have had a report
-        trails, self._reported = list(self._trails.values() if is_round else self._reported), set()
-        for trail in trails:
-            if self._store and now >= trail.retry_at and trail.is_due(now, self._fleet.lull_seconds):
+        for trail in list(self._trails.values()):
+            if self._store and now >= trail.retry_at and trail.is_due(now, self._fleet.live_ranks):
                 await self._save(trail, closing=False)
-        if is_round:
-            self._round_at = now + self._fleet.lull_seconds / 3
-            self._let_go(now)
+        self._let_go(now)
 
     def _let_go(self, now: float) -> None:
         held = set(self._fleet.jobs())
@@ -119,7 +112,6 @@ class History:
         if job not in self._trails:
             self._trails[job] = Trail(job, processes, self._fleet.clock())
         trail = self._trails[job]
-        self._reported.add(trail)
         job.roster.settle()
         for process in processes:
             if process.number is not None:
@@ -158,7 +150,7 @@ class History:
     async def _write(self, work: Callable[[Store], None], timeout_seconds: float) -> bool:
         if store := self._store:
             try:
-                await self._writer.call(lambda: work(store), timeout_seconds)
+                await in_own_thread(lambda: work(store), turns=self._writing, timeout_seconds=timeout_seconds)
             except Exception as error:
                 return self._failed(error)
             self._writable.set(1)
@@ -167,7 +159,7 @@ class History:
     async def _read(self, work: Callable[[Store], Result]) -> tuple[Result | None, str | None]:
         if store := self._store:
             try:
-                return await self._reader.call(lambda: work(store), READ_SECONDS), None
+                return await in_own_thread(lambda: work(store), turns=self._reading, timeout_seconds=READ_SECONDS), None
             except (HistoryError, asyncio.TimeoutError) as error:
                 return None, self._describe(error)
         return None, None

@@ -43,6 +43,7 @@ class Fleet:
     ) -> None:
         self.labels: Mapping[str, str] = {}  # configured, for every job
         self.lull_seconds = 0.0  # for which a node with no news may go unanalysed; see intake/lull.py
+        self.live_ranks = 0  # as of the last sweep
         self._nodes: dict[str, Node] = {}
         self.budget = Budget(Limits(), lambda kind, who, reason: None)
         self.thresholds = thresholds
@@ -140,7 +141,8 @@ class Fleet:
             {*ended[: -self.budget.limits.jobs], *(job for job in ended if now - job.heard_at >= KEEP_ENDED_SECONDS)}
         )
         self.budget.recount((node.report for node in self._nodes.values()), self.jobs())
-        self.lull_seconds = lull_seconds(sum(len(node.jobs_of) for node in self._nodes.values()))
+        self.live_ranks = sum(len(node.jobs_of) for node in self._nodes.values())
+        self.lull_seconds = lull_seconds(self.live_ranks)
 
     def _silence_seconds(self, node: str) -> float:
         return self.clock() - self._nodes[node].heard_at if node in self._nodes else math.inf

@@ -1,6 +1,5 @@
 """A job as JSON: what `--report` writes, and what the query service and the HTTP API return."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,7 +16,7 @@ Document = dict[str, Any]
 
 
 def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) -> Document:
-    """`ranks` are its `rank_documents`, if they were made beforehand."""
+    """`ranks` are its ranks' documents, if they were made beforehand."""
     processes, firsts = job.roster.notable(), job.ooms.firsts()
     return {
         "job_id": job.job_id,
@@ -28,17 +27,13 @@ def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) ->
         "launcher": job.launcher or None,
         "started_at": job.started_at,
         "ended_at": job.ended_at,
-        "ranks": [_rank(process, job, fleet) for process in processes] if ranks is None else ranks,
+        "ranks": [rank_document(process, job, fleet) for process in processes] if ranks is None else ranks,
         "world_size": job.roster.world_size,
         "alerts": [_alert(alert) for alert in job.alerts.history],
         "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
         "caught_ooms": job.ooms.counts["caught"],
         "settings": _settings([census for process in processes if (census := process.latest_census)]),
     }
-
-
-def rank_documents(job: Job, fleet: Fleet) -> Iterator[Document]:
-    return (_rank(process, job, fleet) for process in job.roster.notable())
 
 
 def _settings(censuses: list[Census]) -> Document:
@@ -50,7 +45,7 @@ def _settings(censuses: list[Census]) -> Document:
     return replace(censuses[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
 
 
-def _rank(process: Process, job: Job, fleet: Fleet) -> Document:
+def rank_document(process: Process, job: Job, fleet: Fleet) -> Document:
     track, census = process.track, process.latest_census
     is_heard = not track.ended and not fleet.is_silent(track.node)
     risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None

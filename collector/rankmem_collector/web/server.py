@@ -4,36 +4,35 @@ import asyncio
 import ssl
 from itertools import chain
 
+import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 from isal import isal_zlib
 from prometheus_client import generate_latest
 
 from rankmem_collector.metrics.health import Health
-from rankmem_collector.metrics.scrape import Scraper
-from rankmem_collector.metrics.text import Block, families
+from rankmem_collector.metrics.scrape import blocks
+from rankmem_collector.metrics.text import families
+from rankmem_collector.state.fleet import Fleet
 from rankmem_proto.credentials import Tls
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
-
-def _body(blocks: list[Block], own: bytes, compress: bool) -> bytes:
-    pieces = chain(families(blocks), [own])
-    if not compress:
-        return b"".join(pieces)
-    packer = isal_zlib.compressobj(
-        1, wbits=isal_zlib.MAX_WBITS | 16
-    )  # gzip; zlib would take half of a large scrape's time
-    return b"".join([*map(packer.compress, pieces), packer.flush()])
+aiohttp.set_zlib_backend(isal_zlib)  # zlib would take half of a large scrape's time
 
 
-def application(scraper: Scraper, health: Health, guard: Middleware) -> web.Application:
-    async def metrics(request: web.Request) -> web.Response:
-        compress = "gzip" in request.headers.get("Accept-Encoding", "")
-        body = await asyncio.to_thread(_body, await scraper.scrape(), generate_latest(health.registry), compress)
-        return web.Response(
-            body=body, headers={"Content-Type": TEXT_FORMAT} | ({"Content-Encoding": "gzip"} if compress else {})
-        )
+def application(fleet: Fleet, worst_ranks: int | None, health: Health, guard: Middleware) -> web.Application:
+    async def metrics(request: web.Request) -> web.StreamResponse:
+        gathered = []
+        for block in blocks(fleet, worst_ranks):
+            gathered.append(block)
+            await asyncio.sleep(0)  # reports come first
+        response = web.StreamResponse(headers={"Content-Type": TEXT_FORMAT})
+        response.enable_compression()
+        await response.prepare(request)
+        for lines in chain(families(gathered), [generate_latest(health.registry)]):
+            await response.write(lines)
+        return response
 
     async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -15,7 +15,7 @@ from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.history.timeline import KEPT_RANKS
 from rankmem_collector.metrics.health import Health
-from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, LONGEST_LULL_SECONDS, Fleet
+from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
 from rankmem_collector.state.reports import job_document
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
@@ -216,7 +216,7 @@ def test_a_large_fleet_s_jobs_are_not_all_stored_at_once(bench):
     for turn in range(30):
         busy = (rank(job_id=f"job-{number}", process=str(number), gib=1 + turn % 2) for number in range(40))
         bench.hear(*busy, after=10)
-        bench.fleet.lull_seconds = LONGEST_LULL_SECONDS
+        bench.fleet.live_ranks = 15_400
         bench.tick()
         counts.append(len(bench.store.entries()))
     assert (counts[0], counts[-1]) == (0, 40)
