@@ -12,10 +12,10 @@ class Instant(NamedTuple):
 
 
 class NodeClocks:
-    """A report takes time to come, but never less than none. So the quickest one shows how the two clocks differ."""
+    """Each node's offset from the collector's clock. Transit only adds delay, so the least offset seen is the best."""
 
     def __init__(self) -> None:
-        self._offsets: dict[str, tuple[float, float]] = {}  # and the node's time at its last report
+        self._offsets: dict[str, tuple[float, float]] = {}  # by node: the offset, and its time at its last report
 
     def note(self, sent: Instant, heard_seconds: float) -> None:
         offset = heard_seconds - sent.seconds
@@ -25,14 +25,14 @@ class NodeClocks:
         self._offsets[sent.node] = offset, sent.seconds
 
     def seconds_of(self, instant: Instant) -> float:
-        """On the collector's clock."""
+        """The instant on the collector's clock."""
         return instant.seconds + self._offsets.get(instant.node, (0.0,))[0]
 
 
 class JobClock:
-    """Sample time for a job on many nodes: how far any of them has come, told on the clock of the first.
+    """Sample time for a job on many nodes: the time from the job's first report to the latest from any node.
 
-    A node that joins with old reports and catches up does not move it, or a thousand of them would make it race.
+    Old reports from a node that is catching up do not advance it, or a thousand such nodes would make it race.
     """
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 from rankmem_core.alerts import rules
-from rankmem_core.alerts.hysteresis import AlertBook
+from rankmem_core.alerts.hysteresis import JobAlerts
 from rankmem_core.alerts.rules.context import JobContext
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
@@ -86,7 +86,7 @@ class Trainer:
 
 def watch(trainers, seconds, every=1.0):
     """Returns the job's alerts; their `fired_at` is the job's own time."""
-    book = AlertBook(Thresholds())
+    book = JobAlerts(Thresholds())
     for number, trainer in enumerate(trainers):
         trainer.rank.rank = number
     for sample in range(1, int(seconds / every) + 1):

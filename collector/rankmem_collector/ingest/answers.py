@@ -32,7 +32,7 @@ class Answers:
         return self._answer(sequence) if is_due or self._warnings() != self._told else None
 
     def _warnings(self) -> list[object]:
-        return [condition.gist for job in self._jobs if (condition := _warning(job))]
+        return [condition.identity for job in self._jobs if (condition := _warning(job))]
 
     def _answer(self, sequence: int) -> CollectorMessage:
         self._answered_at, self._told, self._unanswered = self._fleet.clock(), self._warnings(), 0

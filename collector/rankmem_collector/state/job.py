@@ -7,7 +7,7 @@ from rankmem_collector.state import decode, oom_contexts
 from rankmem_collector.state.process import Process
 from rankmem_collector.state.rank_table import Roster
 from rankmem_core.alerts import rules
-from rankmem_core.alerts.hysteresis import AlertBook
+from rankmem_core.alerts.hysteresis import JobAlerts
 from rankmem_core.alerts.rules.context import JobContext
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.clocks import Instant, JobClock
@@ -33,7 +33,7 @@ class Job:
         self.heard_at = 0.0  # on the collector's monotonic clock
         self.roster = Roster()
         self.ooms = OomLog()
-        self.alerts = AlertBook(thresholds)
+        self.alerts = JobAlerts(thresholds)
         self._thresholds = thresholds
         self._fresh_fatal: list[Oom] = []
         self._fatal_heard_at = 0.0
@@ -74,7 +74,7 @@ class Job:
         """A rank that was stuck in its OOM may have gone on after all."""
         self._fresh_fatal = [oom for oom in self._fresh_fatal if oom.outcome == "fatal"]
         if self._fresh_fatal:
-            self.alerts.announce(out_of_memory(self._fresh_fatal), at)
+            self.alerts.fire_event(out_of_memory(self._fresh_fatal), at)
         else:
             self.alerts.resolve("OutOfMemory", at)
 

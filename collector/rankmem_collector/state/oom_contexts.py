@@ -29,7 +29,7 @@ def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: C
         device=event.rank_card.allocator.device if event.rank_card.HasField("allocator") else known(oom, "device"),
         card_bytes=known(event.card, "total_bytes"),
         early_census=early_census,
-        rise=track.host_rise if is_on_host else card.rise if card else None,
+        rise=track.host_trend if is_on_host else card.trend if card else None,
         host=track.host,
         replicas=_replicas(track, rank.identity.world_size),
     )

@@ -14,6 +14,8 @@ HISTORY_LIMIT = 1000
 
 @dataclass(frozen=True)
 class Condition:
+    """What a rule finds true of a job at one moment."""
+
     name: str
     severity: Severity
     summary: str
@@ -23,14 +25,15 @@ class Condition:
     gpu_uuid: str | None = None
     pp_stage: int | None = None
     eta_seconds: float | None = None
-    proven: bool = False  # its rule has already seen it last, so it fires at once
+    immediate: bool = False  # fires with no wait, because the rule has already checked that it persists
 
     @property
-    def loudness(self) -> int:
+    def severity_index(self) -> int:
         return SEVERITIES.index(self.severity)
 
     @property
-    def gist(self) -> tuple[str, int | None, str]:
+    def identity(self) -> tuple[str, int | None, str]:
+        """A change in these makes a new alert. A change in the summary or the ETA only updates the firing one."""
         return self.severity, self.rank, self.cause
 
 
@@ -42,23 +45,24 @@ class Alert:
     resolved_at: float | None = None
 
 
-class AlertBook:
+class JobAlerts:
     """A job's alerts: at most one of each name fires at a time."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self.firing: dict[str, Alert] = {}
         self.history: deque[Alert] = deque(maxlen=HISTORY_LIMIT)
         self._thresholds = thresholds
-        self._announced: set[str] = set()
-        self._waiting: dict[str, tuple[int, float]] = {}  # how a condition differs from what fires, and since when
+        self._events: set[str] = set()  # names that `fire_event` has used, which `update` leaves alone
+        # Changes that have yet to last long enough: whether severity goes up (1), down (-1) or neither, and since when.
+        self._pending: dict[str, tuple[int, float]] = {}
 
     def update(self, conditions: Iterable[Condition], seconds: float, at: float) -> None:
-        """`seconds` is sample time and decides; `at` is wall time and only labels."""
+        """Waits are measured in `seconds`, which is sample time. `at` is wall time, and only stamps the alerts."""
         holding = {condition.name: condition for condition in conditions}
-        for name in sorted({*holding, *self.firing, *self._waiting} - self._announced):
+        for name in sorted({*holding, *self.firing, *self._pending} - self._events):
             condition, alert = holding.get(name), self.firing.get(name)
-            if (condition and condition.gist) == (alert and alert.condition.gist):
-                self._waiting.pop(name, None)
+            if (condition and condition.identity) == (alert and alert.condition.identity):
+                self._pending.pop(name, None)
                 if alert and condition:
                     alert.condition = condition
             elif self._has_lasted(name, condition, alert, seconds):
@@ -66,22 +70,23 @@ class AlertBook:
                 if condition is not None:
                     self._fire(condition, at)
 
-    def announce(self, condition: Condition, at: float) -> None:
-        """For an event, which needs no waiting and fires until it is resolved by name."""
-        self._announced.add(condition.name)
+    def fire_event(self, condition: Condition, at: float) -> None:
+        """Fires at once for an event such as an OOM, and goes on firing until `resolve` is called."""
+        self._events.add(condition.name)
         alert = self.firing.get(condition.name)
-        if alert is not None and alert.condition.gist == condition.gist:
+        if alert is not None and alert.condition.identity == condition.identity:
             alert.condition = condition
         else:
             self.resolve(condition.name, at)
             self._fire(condition, at)
 
     def resolve_conditions(self, at: float) -> None:
-        for name in {*self.firing, *self._waiting} - self._announced:
+        """Resolves every alert but those of events."""
+        for name in {*self.firing, *self._pending} - self._events:
             self.resolve(name, at)
 
     def resolve(self, name: str, at: float) -> None:
-        self._waiting.pop(name, None)
+        self._pending.pop(name, None)
         if alert := self.firing.pop(name, None):
             alert.resolved_at = at
 
@@ -90,11 +95,11 @@ class AlertBook:
         self.history.append(self.firing[condition.name])
 
     def _has_lasted(self, name: str, condition: Condition | None, alert: Alert | None, seconds: float) -> bool:
-        rise = (condition.loudness if condition else -1) - (alert.condition.loudness if alert else -1)
-        direction = (rise > 0) - (rise < 0)
-        if self._waiting.get(name, (None,))[0] != direction:
-            self._waiting[name] = direction, seconds
-        if direction > 0 and condition and condition.proven:
+        change = (condition.severity_index if condition else -1) - (alert.condition.severity_index if alert else -1)
+        direction = (change > 0) - (change < 0)
+        if self._pending.get(name, (None,))[0] != direction:
+            self._pending[name] = direction, seconds
+        if direction > 0 and condition and condition.immediate:
             return True
         wait = self._thresholds.clear_after_seconds if direction < 0 else self._thresholds.fire_after_seconds
-        return seconds - self._waiting[name][1] >= wait
+        return seconds - self._pending[name][1] >= wait

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Thresholds:
-    # A rise is a trend once it has lasted this many samples, seconds and steps: warm-ups are shorter.
+    # A trend counts once it has lasted this many samples, seconds and steps: warm-ups are shorter.
     trend_samples: int = 8
     trend_seconds: float = 7.0
     trend_steps: int = 20
-    # Noise makes short runs upwards, so it must also have taken this share of the room, or risen this many times.
+    # Noise makes short runs upwards, so a trend must also take this share of the headroom, or rise this many times.
     trend_used_share: float = 0.05
     trend_rises: int = 20
     # A trend that would take longer than this to matter is not reported.
     horizon_seconds: float = 30 * 86400.0
 
-    # A trend is a warning once it has taken this share of the room that it began with. Until then a cache that will
-    # level off looks just like a leak, and from then on a steady leak has as long to go as it has lasted.
+    # A trend is a warning once it has taken this share of the headroom that it began with. Until then a cache that
+    # will level off looks just like a leak. At one half, a steady leak has as long to go as it has lasted.
     warn_used_share: float = 0.5
-    # Counting the split blocks that it pins, a little more, since some of those get used again.
+    # The same for a trend that counts inactive split blocks. It is higher, since some of those get used again.
     warn_stranding_used_share: float = 0.55
     # Caches do not speed up, so a leak that does is a warning from this share,
     warn_speeding_used_share: float = 0.15
@@ -26,7 +26,7 @@ class Thresholds:
     warn_speeding_time_share: float = 0.75
     # With more time left than this, nobody needs waking.
     warn_eta_seconds: float = 86400.0
-    # It is critical with this much taken and this little time left: about one checkpoint.
+    # A trend is critical with this share of the headroom taken, and this little time left: about one checkpoint.
     critical_used_share: float = 0.75
     critical_eta_seconds: float = 600.0
 
@@ -62,7 +62,7 @@ class Thresholds:
 
     # A condition must last this long to fire, so one odd sample never does.
     fire_after_seconds: float = 3.0
-    # It must be absent this long to clear, or to be downgraded.
+    # A condition must be absent this long to clear, or to be downgraded.
     clear_after_seconds: float = 30.0
     # And while an alert fires, its limits are eased by this share, so that a figure on the line does not flap.
     easing_share: float = 0.25

@@ -2,14 +2,15 @@
 
 
 class Activity:
+    """Watches counters that move only when the rank works, to tell a stall from a slow step."""
+
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.longest_pause_seconds = 0.0  # among those that ended, once training had begun
-        self._marks: tuple[int, ...] = (0,)
+        self.seconds = seconds  # when a counter last moved
+        self.longest_pause_seconds = 0.0  # of the pauses that have ended, since the first step
+        self._counters: tuple[int, ...] = (0,)  # the step count comes first
 
     def add(self, seconds: float, steps: int, *counters: int) -> None:
-        """`counters` only rise, and only when the rank works."""
-        if (steps, *counters) != self._marks:
-            if self._marks[0]:
+        if (steps, *counters) != self._counters:
+            if self._counters[0]:
                 self.longest_pause_seconds = max(self.longest_pause_seconds, seconds - self.seconds)
-            self.seconds, self._marks = seconds, (steps, *counters)
+            self.seconds, self._counters = seconds, (steps, *counters)

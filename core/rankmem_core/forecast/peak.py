@@ -6,8 +6,8 @@ RECENT_SECONDS = 15.0
 RECENT_STEPS = 10
 
 
-class _Span:
-    """A stretch of samples. "Recent" is the one being filled and the one before it."""
+class _Window:
+    """The maxima of a run of samples. "Recent" means the window being filled and the one before it."""
 
     __slots__ = ("exact_bytes", "floor_bytes", "reserved_bytes", "seen_bytes", "step_turnover_bytes")
 
@@ -16,7 +16,7 @@ class _Span:
 
 
 class RecentPeak:
-    """The last exact peak is taken to recur until something shows that it cannot."""
+    """The last exact peak is taken to recur until a sample shows that it cannot: see `_ceiling_bytes`."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -24,17 +24,17 @@ class RecentPeak:
         self._last_pool_bytes = 0
         self._began: tuple[float, int] | None = None
         self._stepped: tuple[int, int] | None = None  # steps and turnover, when a step last ended
-        self._this, self._last = _Span(), _Span()
+        self._this, self._last = _Window(), _Window()
 
     def add(self, seconds: float, steps: int, sample: AllocatorSample) -> None:
-        late_start = self._began is None and not sample.ooms
+        joined_late = self._began is None and not sample.ooms
         began_seconds, began_steps = self._began = self._began or (seconds, steps)
         if seconds - began_seconds >= RECENT_SECONDS and (steps - began_steps >= RECENT_STEPS or not steps):
-            self._this, self._last, self._began = _Span(), self._this, (seconds, steps)
+            self._this, self._last, self._began = _Window(), self._this, (seconds, steps)
 
         this, last = self._this, self._last
         floor_bytes = sample.low.allocated_bytes if sample.low else sample.allocated_bytes
-        # A CUDA graph's pool is in use all the time. While it was being captured, torch's counter had it already.
+        # A CUDA graph's pool counts as in use, from the sample after its capture: torch's peak includes the capture.
         pool_bytes = min(sample.graph_pool_bytes, self._last_pool_bytes)
         self._last_pool_bytes = sample.graph_pool_bytes
         this.exact_bytes = max(this.exact_bytes, sample.new_peak_bytes + pool_bytes if sample.new_peak_bytes else 0)
@@ -43,15 +43,15 @@ class RecentPeak:
         this.reserved_bytes = max(this.reserved_bytes, sample.reserved_bytes)
         this.floor_bytes = max(this.floor_bytes, floor_bytes)
         self._add_turnover(steps, sample.turnover_bytes)
-        if sample.new_peak_bytes is not None or late_start:
+        if sample.new_peak_bytes is not None or joined_late:
             self._exact_bytes = max(this.exact_bytes, last.exact_bytes) or sample.peak_allocated_bytes
             self._floor_under_exact_bytes = max(floor_bytes, self._last_floor_bytes)
         self._last_floor_bytes = floor_bytes
         self.bytes = max(this.seen_bytes, last.seen_bytes, min(self._exact_bytes, self._ceiling_bytes()))
 
     def forget(self, sample: AllocatorSample) -> None:
-        """What it reached on its way to an OOM that it caught, or while trying a workspace, is not its need."""
-        self._this, self._last, self._exact_bytes = _Span(), _Span(), 0
+        """Starts afresh after a caught OOM or a cuDNN trial, whose peak is more than the job needs."""
+        self._this, self._last, self._exact_bytes = _Window(), _Window(), 0
         self.bytes = (sample.step_end or sample.low or sample).allocated_bytes + sample.graph_pool_bytes
 
     def _add_turnover(self, steps: int, turnover_bytes: int | None) -> None:
@@ -62,11 +62,12 @@ class RecentPeak:
             self._stepped = steps, turnover_bytes
 
     def _ceiling_bytes(self) -> int:
+        """The highest that a peak can have been lately, even if the sampler missed it."""
         this, last = self._this, self._last
         floor_bytes = max(this.floor_bytes, last.floor_bytes)
         ceilings = [max(this.reserved_bytes, last.reserved_bytes)]  # nothing is allocated that was not reserved
-        if floor_bytes < 0.9 * self._floor_under_exact_bytes:  # what the peak stood on is gone, as after loading
+        if floor_bytes < 0.9 * self._floor_under_exact_bytes:  # the floor has dropped since, as after loading
             ceilings.append(self._exact_bytes - self._floor_under_exact_bytes + floor_bytes)
-        if last.step_turnover_bytes:  # a step cannot hold more than it allocates; twice that, since steps vary
+        if last.step_turnover_bytes:  # a step cannot hold more than it allocates; doubled, since steps vary
             ceilings.append(floor_bytes + 2 * max(this.step_turnover_bytes, last.step_turnover_bytes))
         return min(ceilings)

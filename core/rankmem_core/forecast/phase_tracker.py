@@ -1,38 +1,42 @@
-"""A rank's floor, and the swing from it to the peak, over one kind of loop: training steps, or work with none."""
+"""Follows a rank's allocator through one phase: its training steps, or work with no steps, such as an evaluation.
 
-from rankmem_core.forecast.running_minimum import Moment, Staircase
+The floor is the memory kept between steps, and the swing is what a step's peak adds to it. A rising floor is a leak,
+and a rising swing is growth.
+"""
+
+from rankmem_core.forecast.running_minimum import Moment, RunningMinimum
 from rankmem_core.forecast.samples import Level
 from rankmem_core.forecast.series import Series
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 
-LOOP_FREES_PER_KEPT = 2.5  # loading with a cast frees one for each, and quantising about two
-LEAST_RECORDS = 7
-DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30
-NEW_MODEL_SHARE = 0.02
+LOOP_FREES_PER_KEPT = 2.5  # loading with a cast frees one tensor for each that it keeps, and quantising about two
+LEAST_RECORDS = 7  # fewer record swings than this are never growth
+DENSE_RECORDS_SHARE, DENSE_RECORDS_SAMPLES = 0.7, 30  # records in this share of so many samples are not chance
+NEW_MODEL_SHARE = 0.02  # a model whose size changes by this share is another model, with other peaks
 
 
-class Loop:
+class PhaseTracker:
     def __init__(self) -> None:
         self.floor = Series("leak")  # less `model_gain_bytes`
-        self.pinned = Series("leak")  # the floor with the free parts of the blocks that it splits
-        self.growth: Rise | None = None
+        self.with_split = Series("leak")  # the floor plus its inactive split blocks
+        self.growth: Trend | None = None  # of the swing
         self.peak_bytes = 0
         self.model_gain_bytes = 0  # what weights, gradients and state have added since they were first measured
         self._model_bytes: int | None = None
         self._records = Series("growth")  # the largest swing so far
-        self._swings = Staircase()  # negated, so that it gives the largest swing since any moment
-        self._strandings = Staircase()  # likewise
+        self._swings = RunningMinimum()  # negated, which makes it a running maximum
+        self._inactive_splits = RunningMinimum()  # negated too
         self._last: tuple[int, int, Moment] | None = None  # floor, peak, and when
-        self._exact_peaks = 0  # rises with each sample whose peak is exact, and falls with each other
+        self._exact_peaks = 0  # goes up for a sample whose peak is exact, and down for any other
 
     def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, card_bytes: int) -> None:
         self._note_model(floor.model_bytes)
         rest_bytes = max(0, floor.allocated_bytes - self.model_gain_bytes)
         self.floor.add(rest_bytes, now, card_bytes)
-        self.pinned.add(rest_bytes + (floor.stranded_bytes or 0), now, card_bytes)
-        self._strandings.add(-(floor.stranded_bytes or 0), now)
-        if now.steps is None and self.floor.rise and not _is_looping(self.floor.rise):
-            self.floor.rise = None
+        self.with_split.add(rest_bytes + (floor.inactive_split_bytes or 0), now, card_bytes)
+        self._inactive_splits.add(-(floor.inactive_split_bytes or 0), now)
+        if now.steps is None and self.floor.trend and not _is_looping(self.floor.trend):
+            self.floor.trend = None
         self._exact_peaks = (
             min(self._exact_peaks + 1, DENSE_RECORDS_SAMPLES) if exact else max(0, self._exact_peaks - 1)
         )
@@ -41,8 +45,8 @@ class Loop:
             last_floor_bytes, last_peak_bytes, then = self._last
             swing_bytes = max(0, last_peak_bytes - max(last_floor_bytes, floor.allocated_bytes))
             self._swings.add(-swing_bytes, then)
-            self._records.add(max(swing_bytes, self._records.staircase.level_bytes), then, card_bytes)
-            self.growth = self._records.rise if self._records.rise and self._is_growth(self._records.rise) else None
+            self._records.add(max(swing_bytes, self._records.minimum.level_bytes), then, card_bytes)
+            self.growth = self._records.trend if self._records.trend and self._is_growth(self._records.trend) else None
         self._last = None if peak_bytes is None else (floor.allocated_bytes, peak_bytes, now)
         self.peak_bytes = peak_bytes or 0
 
@@ -54,28 +58,29 @@ class Loop:
         self._model_bytes = self._model_bytes if model_bytes is None else model_bytes
 
     def forget_peaks(self) -> None:
-        self._records, self._swings, self._last, self.growth = Series("growth"), Staircase(), None, None
+        self._records, self._swings, self._last, self.growth = Series("growth"), RunningMinimum(), None, None
 
     def swing_bytes(self, since_seconds: float) -> int:
         return -self._swings.least_since(since_seconds)
 
-    def stranded_bytes(self, since_seconds: float) -> tuple[int, int, int]:
-        """What was stranded then, what has been since, and how much more it was at its worst."""
-        floor, pinned = self.floor.staircase, self.pinned.staircase
-        before_bytes = max(0, pinned.least_since(since_seconds) - floor.least_since(since_seconds))
-        now_bytes, worst_bytes = pinned.crest_bytes - floor.crest_bytes, -self._strandings.least_since(since_seconds)
+    def inactive_split_bytes(self, since_seconds: float) -> tuple[int, int, int]:
+        """Inactive split bytes: at that time, added since then, and the most by which they exceeded today's."""
+        floor, with_split = self.floor.minimum, self.with_split.minimum
+        before_bytes = max(0, with_split.least_since(since_seconds) - floor.least_since(since_seconds))
+        now_bytes = with_split.recent_top_bytes - floor.recent_top_bytes
+        worst_bytes = -self._inactive_splits.least_since(since_seconds)
         return before_bytes, max(0, now_bytes - before_bytes), max(0, worst_bytes - now_bytes)
 
-    def _is_growth(self, rise: Rise) -> bool:
-        """Random lengths set records too, and so does a sampler that drifts into the peak. Both do so rarely."""
-        if len(rise.stairs) < LEAST_RECORDS:
+    def _is_growth(self, trend: Trend) -> bool:
+        """Whether record swings are growth. Random lengths and a lucky sampler set records too, but rarely."""
+        if len(trend.points) < LEAST_RECORDS:
             return False
-        if min(self._exact_peaks, len(rise.stairs)) >= DENSE_RECORDS_SHARE * min(rise.samples, DENSE_RECORDS_SAMPLES):
+        if min(self._exact_peaks, len(trend.points)) >= DENSE_RECORDS_SHARE * min(trend.samples, DENSE_RECORDS_SAMPLES):
             return True
         # Otherwise the steps themselves must be getting bigger, which the allocator's turnover shows exactly.
-        first, middle, last = rise.stairs[0].since, rise.stairs[len(rise.stairs) // 2].since, rise.now
+        first, middle, last = trend.points[0].since, trend.points[len(trend.points) // 2].since, trend.now
         earlier, later = _turnover_per_step(first, middle), _turnover_per_step(middle, last)
-        return earlier is not None and later is not None and later - earlier >= rise.grown_bytes / 3
+        return earlier is not None and later is not None and later - earlier >= trend.grown_bytes / 3
 
 
 def _turnover_per_step(start: Moment, end: Moment) -> float | None:
@@ -84,11 +89,11 @@ def _turnover_per_step(start: Moment, end: Moment) -> float | None:
     return (end.turnover_bytes - start.turnover_bytes) / (end.steps - start.steps) if end.steps > start.steps else None
 
 
-def _is_looping(rise: Rise) -> bool:
-    """Loading a model, like one slow forward pass, keeps most tensors that it makes. A loop that leaks frees most."""
-    start, end = rise.stairs[0].since, rise.now
+def _is_looping(trend: Trend) -> bool:
+    """Whether most new tensors are freed, as in a loop that leaks. Loading a model, or one slow pass, keeps most."""
+    start, end = trend.points[0].since, trend.now
     if start.frees is None or end.frees is None or start.allocations is None or end.allocations is None:
         return False
     freed = end.frees - start.frees
     kept = end.allocations - start.allocations - freed
-    return freed >= LOOP_FREES_PER_KEPT * max(kept, len(rise.stairs) - 1)
+    return freed >= LOOP_FREES_PER_KEPT * max(kept, len(trend.points) - 1)

@@ -1,32 +1,34 @@
-"""Follows each thing that can eat a rank's room: its floor, its peak, memory outside torch, others, and host RAM."""
+"""Follows all that can use up a rank's headroom: its floor and peak, non-torch memory, other processes, and RAM."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankmem_core.forecast.phase_tracker import Loop
+from rankmem_core.forecast.phase_tracker import PhaseTracker
 from rankmem_core.forecast.running_minimum import Moment
 from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level
 from rankmem_core.forecast.series import Series
 from rankmem_core.forecast.start_up import StartUp
 from rankmem_core.forecast.time_left import Forecast
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 
 WARM_UP_STEPS = 2  # their peaks include workspaces that are never needed again
 LIBRARY_SHARE = 0.05  # of the card; below it, a library is only setting up its buffers
-SLACK_SHARE = 0.0075  # of its limit, an allocator loses about this much to rounding even when it is desperate
+SLACK_SHARE = 0.0075  # of its limit: what the allocator loses to rounding, even after it has freed its cache
 
 
 class CardTrends:
+    """The trends of one rank on one GPU, and the forecasts that follow from them."""
+
     def __init__(self) -> None:
-        self.is_rising = False  # if not, it has no forecasts
-        self._steps = Loop()
-        self._pause = Loop()  # since the last step: an evaluation, or all of a job that takes none
+        self.is_rising = False  # if not, there are no forecasts
+        self._steps = PhaseTracker()
+        self._since_step = PhaseTracker()  # an evaluation, or the whole of a job that takes no steps
         self._non_torch, self._others = Series("non_torch"), Series("other_process")
         self._start_up = StartUp()
         self._last: CardSample | None = None
         self._pass_peak_bytes = 0  # of the samples that were inside one pass
-        self._step_peak_bytes = 0  # since the last step, and whether torch's counter gave it
-        self._exact = False
+        self._step_peak_bytes = 0  # since the last step
+        self._exact = False  # whether torch's counter gave that peak, and not the sampler
         self._usual_peak_bytes = 0  # of whole steps, pauses included
         self._recent_peak_bytes = 0
         self._failed = False  # an OOM, with no step since
@@ -41,7 +43,7 @@ class CardTrends:
         self._start_up.add(sample.seconds, sample.steps or 0, allocator.reserved_bytes, sample.total_bytes)
         ooms_before = (last.allocator.ooms or 0) if last and last.allocator else 0
         if (allocator.ooms or 0) > ooms_before or allocator.after_trial:
-            self._step_peak_bytes, self._failed = 0, True  # how far it got before failing is not what it needs
+            self._step_peak_bytes, self._failed = 0, True  # the peak of a failed attempt is not what a step needs
         else:
             self._add_allocator(allocator, sample.steps or 0, last, now, sample.total_bytes)
         if not self._failed:
@@ -49,15 +51,15 @@ class CardTrends:
         if sample.non_torch_bytes is not None:
             self._non_torch.add(sample.non_torch_bytes, now, sample.total_bytes)
         if sample.capacity_bytes is not None:
-            # By difference, so that it counts those whom NVML cannot name. The job's other ranks have their own trends.
+            # Found by subtraction, to count processes that NVML cannot list. The job's other ranks are left out.
             known_bytes = sample.capacity_bytes + (sample.non_torch_bytes or 0) + (sample.sibling_bytes or 0)
             self._others.add(sample.total_bytes - known_bytes, now, sample.total_bytes)
-        self.is_rising = bool(self._non_torch.rise or self._others.rise) or any(
-            loop.floor.rise or loop.growth for loop in (self._steps, self._pause)
+        self.is_rising = bool(self._non_torch.trend or self._others.trend) or any(
+            phase.floor.trend or phase.growth for phase in (self._steps, self._since_step)
         )
 
     def forget_peak(self) -> None:
-        """A job that takes no steps has no other sign that its failure is behind it."""
+        """Notes that an OOM was caught. A job that takes steps shows that by its next step instead."""
         if self._last is not None and not self._last.steps:
             self._failed = False
 
@@ -65,14 +67,14 @@ class CardTrends:
         sample = self._last
         if sample is None or sample.allocator is None:
             return
-        loops = [self._steps] if self._steps.floor.staircase.samples else []
-        has_stepped = loops or self._usual_peak_bytes
-        if not has_stepped or self._pause.peak_bytes > self._usual_peak_bytes:  # below that, it is only a slow step
-            loops.append(self._pause)
-        for loop in loops:
-            yield from self._forecasts(sample, sample.allocator, loop, loop.floor)
-            if loop.floor.rise and loop.pinned.rise:
-                yield from self._forecasts(sample, sample.allocator, loop, loop.pinned)
+        phases = [self._steps] if self._steps.floor.minimum.samples else []
+        has_stepped = phases or self._usual_peak_bytes
+        if not has_stepped or self._since_step.peak_bytes > self._usual_peak_bytes:  # a lower peak is only a slow step
+            phases.append(self._since_step)
+        for phase in phases:
+            yield from self._forecasts(sample, sample.allocator, phase, phase.floor)
+            if phase.floor.trend and phase.with_split.trend:
+                yield from self._forecasts(sample, sample.allocator, phase, phase.with_split)
 
     def _add_allocator(
         self, allocator: AllocatorSample, steps: int, last: CardSample | None, now: Moment, card_bytes: int
@@ -82,11 +84,11 @@ class CardTrends:
         self._step_peak_bytes, self._exact = max(self._step_peak_bytes, peak_bytes), self._exact or exact
         if allocator.step_end is None:
             if last is not None and steps > (last.steps or 0):  # a step ended in a sample that was not seen
-                self._pause = Loop()
+                self._since_step = PhaseTracker()
             self._pass_peak_bytes = max(self._pass_peak_bytes, peak_bytes)
-            if not allocator.in_same_pass:  # what one slow pass builds up is no floor
+            if not allocator.in_same_pass:  # what one slow pass builds up will be freed
                 floor = allocator.low or Level(allocator.allocated_bytes)
-                self._pause.add(floor, self._pass_peak_bytes if last else None, exact, now, card_bytes)
+                self._since_step.add(floor, self._pass_peak_bytes if last else None, exact, now, card_bytes)
                 self._pass_peak_bytes = 0
             return
         if self._failed:  # a batch-size finder has finished, and its trials say nothing of what follows
@@ -97,63 +99,64 @@ class CardTrends:
         self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, card_bytes)
         self._usual_peak_bytes = max(self._usual_peak_bytes, self._step_peak_bytes)
         self._step_peak_bytes, self._pass_peak_bytes, self._exact = 0, 0, False
-        if self._pause.floor.staircase.samples:
-            self._pause = Loop()
+        if self._since_step.floor.minimum.samples:
+            self._since_step = PhaseTracker()
 
     def _forecasts(
-        self, sample: CardSample, allocator: AllocatorSample, loop: Loop, floor: Series
+        self, sample: CardSample, allocator: AllocatorSample, phase: PhaseTracker, floor: Series
     ) -> Iterator[Forecast]:
-        """Against the card, and against the cap if there is one."""
+        """One forecast against the GPU's capacity, and one against the allocator's cap if it has one."""
         card_bytes = sample.capacity_bytes or sample.total_bytes or 0
-        rising = [series for series in (floor, self._non_torch, self._others) if series.rise]
-        own = [rise for rise in (floor.rise, loop.growth) if rise]
-        rises = own + [rise for rise in (self._non_torch.rise, self._others.rise) if rise]
-        if not rises:
+        rising = [series for series in (floor, self._non_torch, self._others) if series.trend]
+        own = [trend for trend in (floor.trend, phase.growth) if trend]
+        trends = own + [trend for trend in (self._non_torch.trend, self._others.trend) if trend]
+        if not trends:
             return
-        # Where NVML does not give the process's own bytes, its libraries pass for other processes.
-        libraries = (self._others if sample.non_torch_bytes is None else self._non_torch).rise
+        # Where NVML does not give the process's own bytes, its libraries are counted among the other processes.
+        libraries = (self._others if sample.non_torch_bytes is None else self._non_torch).trend
         is_start_up = libraries is not None and self._start_up.explains(libraries, sample.total_bytes or 0)
-        if is_start_up and len(rises) > 1:
-            rises, is_start_up = [rise for rise in rises if rise is not libraries], False
-        beneath_bytes = loop.model_gain_bytes  # what the floor's series leaves out
-        swing_bytes = loop.swing_bytes(min(rise.began.seconds for rise in rises))
-        need_bytes = max(loop.floor.staircase.crest_bytes + beneath_bytes + swing_bytes, loop.peak_bytes)
+        if is_start_up and len(trends) > 1:
+            trends, is_start_up = [trend for trend in trends if trend is not libraries], False
+        model_bytes = phase.model_gain_bytes  # what the floor's series leaves out
+        swing_bytes = phase.swing_bytes(min(trend.began.seconds for trend in trends))
+        need_bytes = max(phase.floor.minimum.recent_top_bytes + model_bytes + swing_bytes, phase.peak_bytes)
         need_bytes += allocator.graph_pool_bytes
-        if not own:  # torch's counter stands still, so only the recent peak knows what the sampler misses
+        if not own:  # torch's peak counter is not moving, so only the recent peak has what the sampler misses
             need_bytes = max(need_bytes, self._recent_peak_bytes)
         slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * card_bytes))
-        if floor is loop.pinned and floor.rise:
-            # Blocks that were split from the start serve every step, unless the leak is moving into them.
-            before_bytes, since_bytes, worse_bytes = loop.stranded_bytes(floor.rise.stairs[0].since.seconds)
+        if floor is phase.with_split and floor.trend:
+            # Split blocks from before the leak are reused by every step, unless the leak is filling them.
+            before_bytes, since_bytes, worse_bytes = phase.inactive_split_bytes(floor.trend.points[0].since.seconds)
             need_bytes += since_bytes
             slack_bytes = min(before_bytes, since_bytes) + worse_bytes
-        fresh_bytes = max(0, loop.peak_bytes - loop.floor.staircase.level_bytes - beneath_bytes - swing_bytes)
-        library = self._non_torch.rise is not None and self._non_torch.rise.grown_bytes >= LIBRARY_SHARE * card_bytes
-        held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes  # it cannot use torch's cache
+        fresh_bytes = max(0, phase.peak_bytes - phase.floor.minimum.level_bytes - model_bytes - swing_bytes)
+        library = self._non_torch.trend is not None and self._non_torch.trend.grown_bytes >= LIBRARY_SHARE * card_bytes
+        # A library cannot allocate from torch's cache, so the cache is no room for it.
+        held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes
         forecast = Forecast(
-            rises,
+            trends,
             left_bytes=max(0, card_bytes - held_bytes),
-            fresh_bytes=min(fresh_bytes, sum(rise.grown_bytes // rise.samples for rise in own)),
+            fresh_bytes=min(fresh_bytes, sum(trend.grown_bytes // trend.samples for trend in own)),
             slack_bytes=0 if library else slack_bytes,
-            strands=floor is loop.pinned,
-            seen_before=not loop.growth and all(series.seen_before for series in rising),
+            counts_inactive_split=floor is phase.with_split,
+            seen_before=not phase.growth and all(series.seen_before for series in rising),
             is_start_up=is_start_up,
         )
         yield forecast
         if own and allocator.cap_bytes is not None:
-            yield replace(forecast, rises=own, left_bytes=max(0, allocator.cap_bytes - need_bytes), against_cap=True)
+            yield replace(forecast, trends=own, left_bytes=max(0, allocator.cap_bytes - need_bytes), against_cap=True)
 
 
 class HostTrends:
-    """The limit is shared, so its use gives the time left. A rank's own use says whether it is to blame."""
+    """RAM. The use of the whole node or cgroup gives the time left; the rank's own says whether it is to blame."""
 
     def __init__(self) -> None:
         self._shared, self._own = Series("host_oom"), Series("host_oom")
         self._last: HostSample | None = None
 
     @property
-    def own_rise(self) -> Rise | None:
-        return self._own.rise
+    def own_trend(self) -> Trend | None:
+        return self._own.trend
 
     def add(self, sample: HostSample) -> None:
         if self._last is not None and self._last.limit_bytes != sample.limit_bytes:
@@ -164,5 +167,5 @@ class HostTrends:
             self._own.add(sample.used_bytes, now, sample.limit_bytes)
 
     def forecasts(self) -> Iterator[Forecast]:
-        if self._last is not None and self._shared.rise and self._own.rise:
-            yield Forecast([self._shared.rise], self._last.available_bytes, seen_before=self._shared.seen_before)
+        if self._last is not None and self._shared.trend and self._own.trend:
+            yield Forecast([self._shared.trend], self._last.available_bytes, seen_before=self._shared.seen_before)

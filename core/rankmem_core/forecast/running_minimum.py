@@ -1,12 +1,14 @@
-"""What a series has taken and never given back, at any time scale and in constant memory."""
+"""The minimum of a series since each past moment: memory that was taken and never freed. Its size is bounded."""
 
 from bisect import bisect_right
 from typing import NamedTuple
 
-STAIR_LIMIT = 48
+POINT_LIMIT = 48
 
 
 class Moment(NamedTuple):
+    """When a sample was taken, by the clock and by the rank's counters."""
+
     seconds: float
     steps: int | None = None
     turnover_bytes: int | None = None
@@ -14,68 +16,70 @@ class Moment(NamedTuple):
     frees: int | None = None
 
 
-class Stair(NamedTuple):
+class Point(NamedTuple):
     level_bytes: int
     since: Moment  # the series has not been below this level since
     sample: int  # how many samples came before
 
 
 class _Drop(NamedTuple):
+    """The series' latest fall."""
+
     from_bytes: int
-    lasted: int  # samples for which what was given back had been held
-    remembered_until: int
+    lasted: int  # for how many samples the freed memory had been held
+    remembered_until: int  # a sample count
 
 
-class Staircase:
-    """Each stair is higher and later than the last. A flat series has one; spikes and flushed buffers leave none."""
+class RunningMinimum:
+    """Each point is higher and later than the last. A flat series has one; spikes and flushed buffers add none."""
 
-    __slots__ = ("_drop", "now", "samples", "stairs")
+    __slots__ = ("_drop", "now", "points", "samples")
 
     def __init__(self) -> None:
-        self.stairs: list[Stair] = []
+        self.points: list[Point] = []
         self.now = Moment(0.0)
         self.samples = 0
         self._drop = _Drop(0, 0, 0)
 
     @property
     def level_bytes(self) -> int:
-        return self.stairs[-1].level_bytes if self.stairs else 0
+        return self.points[-1].level_bytes if self.points else 0
 
     @property
-    def height_bytes(self) -> int:
-        return self.level_bytes - self.stairs[0].level_bytes if self.stairs else 0
+    def grown_bytes(self) -> int:
+        return self.level_bytes - self.points[0].level_bytes if self.points else 0
 
     @property
-    def crest_bytes(self) -> int:
-        """The level, or the top of the last tooth while the series goes up and down."""
+    def recent_top_bytes(self) -> int:
+        """The current level or, while the series is a sawtooth, the level from which it last fell."""
         return max(self.level_bytes, self._drop.from_bytes if self.samples <= self._drop.remembered_until else 0)
 
-    def has_settled(self, stair: Stair) -> bool:
-        """Whether it has outlasted the stairs that were lately given back."""
-        return self.samples > self._drop.remembered_until or self.samples - stair.sample > self._drop.lasted
+    def has_settled(self, point: Point) -> bool:
+        """Whether the point has lasted longer than those that the latest fall removed, and so is likely to stay."""
+        return self.samples > self._drop.remembered_until or self.samples - point.sample > self._drop.lasted
 
     def add(self, level_bytes: int, now: Moment) -> None:
-        stairs, since, sample, self.now = self.stairs, now, self.samples, now
-        from_bytes = stairs[-1].level_bytes if stairs else 0
+        points, since, sample, self.now = self.points, now, self.samples, now
+        from_bytes = points[-1].level_bytes if points else 0
         self.samples += 1
-        if stairs and level_bytes == from_bytes:
+        if points and level_bytes == from_bytes:
             return
-        while stairs and stairs[-1].level_bytes > level_bytes:
-            _, since, sample = stairs.pop()
+        while points and points[-1].level_bytes > level_bytes:
+            _, since, sample = points.pop()
         if lasted := self.samples - 1 - sample:
             self._drop = _Drop(from_bytes, lasted, self.samples - 1 + 2 * lasted)
-        if not stairs or stairs[-1].level_bytes < level_bytes:
-            stairs.append(Stair(level_bytes, since, sample))
-        if len(stairs) > STAIR_LIMIT:
-            del stairs[min(range(2, len(stairs) - 1), key=self._detail)]
+        if not points or points[-1].level_bytes < level_bytes:
+            points.append(Point(level_bytes, since, sample))
+        if len(points) > POINT_LIMIT:
+            del points[min(range(2, len(points) - 1), key=self._detail)]
 
     def least_since(self, seconds: float) -> int:
-        place = bisect_right(self.stairs, seconds, key=lambda stair: stair.since.seconds)
-        return self.stairs[max(0, place - 1)].level_bytes if self.stairs else 0
+        index = bisect_right(self.points, seconds, key=lambda point: point.since.seconds)
+        return self.points[max(0, index - 1)].level_bytes if self.points else 0
 
-    def _detail(self, place: int) -> float:
-        """What dropping a stair would blur, against its age: the last minute stays as sharp as the last week."""
-        before, after = self.stairs[place - 1], self.stairs[place + 1]
+    def _detail(self, index: int) -> float:
+        """The detail lost by dropping a point, relative to its age, so that old points are thinned the most."""
+        before, after = self.points[index - 1], self.points[index + 1]
         span = (after.sample - before.sample) / (self.samples - before.sample)
         height = (after.level_bytes - before.level_bytes) / (self.level_bytes - before.level_bytes)
         return max(span, height)

@@ -1,12 +1,17 @@
-"""What analysis is fed. Unknown is None. They are never changed, but a frozen dataclass is slow to make."""
+"""The samples that forecasts are made from. An unknown figure is None.
+
+Nothing changes a sample, but the classes are not frozen, because a frozen dataclass is slow to create.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Level:
+    """The allocator at a low point, such as the end of a step."""
+
     allocated_bytes: int
-    stranded_bytes: int | None = None
+    inactive_split_bytes: int | None = None
     model_bytes: int | None = None
 
 
@@ -59,7 +64,7 @@ class CardSample:
     other_bytes: int | None = None
     sibling_bytes: int | None = None
     neighbours: tuple[Neighbour, ...] = ()
-    unmapped_bytes: int = 0  # already taken out of `allocator`
+    unmapped_bytes: int = 0  # reserved by torch but unmapped, as when vLLM sleeps; `allocator` leaves it out
 
 
 @dataclass(slots=True)

@@ -3,36 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 
 
 @dataclass(frozen=True)
 class Forecast:
-    rises: Sequence[Rise]  # all eat the same room
+    trends: Sequence[Trend]  # all use up the same headroom
     left_bytes: int
-    fresh_bytes: int = 0  # growth that is already in `left_bytes`, and too new to be in a rise
+    fresh_bytes: int = 0  # growth that is already in `left_bytes`, and too new to be in a trend
     slack_bytes: int = 0  # part of `left_bytes`, but never usable
-    strands: bool = False  # the rise counts split blocks that cannot be given back
-    against_cap: bool = False
-    seen_before: bool = False  # it has been this high before, and came down
+    counts_inactive_split: bool = False  # the floor's trend includes inactive split blocks
+    against_cap: bool = False  # the limit is the allocator's cap, and not the GPU's capacity
+    seen_before: bool = False  # all that is rising has been this high before, and came down
     is_start_up: bool = False  # all that rises is a library that is setting itself up
 
     @property
-    def main(self) -> Rise:
-        return max(self.rises, key=lambda rise: rise.bytes_per_second)
+    def main(self) -> Trend:
+        return max(self.trends, key=lambda trend: trend.bytes_per_second)
 
     @property
     def used_share(self) -> float:
-        """Of the room that there was when the rise began."""
-        grown_bytes = self.fresh_bytes + sum(rise.grown_bytes for rise in self.rises)
+        """How much has gone of the headroom that there was when the trends began."""
+        grown_bytes = self.fresh_bytes + sum(trend.grown_bytes for trend in self.trends)
         return grown_bytes / (grown_bytes + self.left_bytes)
 
     @property
     def eta_seconds(self) -> float:
         usable_bytes = max(0, self.left_bytes - self.slack_bytes)
-        soonest, latest = 0.0, usable_bytes / sum(rise.bytes_per_second for rise in self.rises)
-        for _ in range(30 if any(rise.speed_up_per_second for rise in self.rises) else 0):
+        soonest, latest = 0.0, usable_bytes / sum(trend.bytes_per_second for trend in self.trends)
+        # With a trend that speeds up there is no closed form, so bisect.
+        for _ in range(30 if any(trend.speed_up_per_second for trend in self.trends) else 0):
             middle = (soonest + latest) / 2
-            enough = sum(rise.bytes_after(middle) for rise in self.rises) >= usable_bytes
+            enough = sum(trend.bytes_after(middle) for trend in self.trends) >= usable_bytes
             soonest, latest = (soonest, middle) if enough else (middle, latest)
         return latest

@@ -8,11 +8,11 @@ from rankmem_core.forecast.peak import RecentPeak
 from rankmem_core.forecast.rank_trends import WARM_UP_STEPS, CardTrends, HostTrends
 from rankmem_core.forecast.samples import CardSample, HostSample
 from rankmem_core.forecast.time_left import Forecast
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 
-TELLING_SHARE = 0.25  # a rise that took less of the room than this does not explain an OOM
+SIGNIFICANT_SHARE = 0.25  # a trend that took less of the headroom than this does not explain an OOM
 CHECKPOINT_BYTES = 8 << 20  # writing counts as work in pieces this large, which a log seldom fills
-TRIAL_SECONDS = 5.0  # a trial that ends in an OOM is taken to have begun between this and twice this long before
+TRIAL_SECONDS = 5.0  # an attempt that ends in a caught OOM is taken to have begun 5 to 10 s before it
 LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
 
 
@@ -22,18 +22,19 @@ class CardTrack:
     def __init__(self, gpu_uuid: str, gpu_index: int | None, first: CardSample) -> None:
         self.gpu_uuid = gpu_uuid
         self.gpu_index = gpu_index
-        self.stray = False
+        self.stray = False  # the rank has only a stray context here, and works on another GPU
         self.latest = first
         self.limit_bytes: int | None = None  # the most that the rank's allocator could hold
         self.headroom_bytes: int | None = None
         self.least_headroom_bytes: int | None = None
         self.trends = CardTrends()
         self._peak = RecentPeak()
-        self._earlier_leasts: tuple[int | None, int | None] = None, None  # least headroom, before any trial
-        self._earlier_seconds: float | None = first.seconds  # None: an OOM has come, and its outcome has not
+        # The least headroom is saved every TRIAL_SECONDS, so that `forget_peak` can go back to before a failed attempt.
+        self._saved_leasts: tuple[int | None, int | None] = None, None  # the older first
+        self._saved_seconds: float | None = first.seconds  # None from an OOM until it is known to be caught
 
     def add(self, sample: CardSample) -> None:
-        if sample.unmapped_bytes > self.latest.unmapped_bytes:  # it sleeps, and its peak stood on those pages
+        if sample.unmapped_bytes > self.latest.unmapped_bytes:  # the old peak counted pages that are now unmapped
             self._peak = RecentPeak()
         before, self.latest, allocator = self.latest.allocator, sample, sample.allocator
         self.limit_bytes, self.headroom_bytes = sample.capacity_bytes, None
@@ -42,10 +43,10 @@ class CardTrack:
         if before and allocator.new_peak_bytes is None and allocator.peak_allocated_bytes > before.peak_allocated_bytes:
             allocator = replace(allocator, new_peak_bytes=allocator.peak_allocated_bytes)  # in a sample not seen
         if before and (allocator.ooms or 0) > (before.ooms or 0):
-            self._earlier_seconds = None
-        elif self._earlier_seconds is not None and sample.seconds - self._earlier_seconds >= TRIAL_SECONDS:
-            self._earlier_seconds = sample.seconds
-            self._earlier_leasts = self._earlier_leasts[1], self.least_headroom_bytes
+            self._saved_seconds = None
+        elif self._saved_seconds is not None and sample.seconds - self._saved_seconds >= TRIAL_SECONDS:
+            self._saved_seconds = sample.seconds
+            self._saved_leasts = self._saved_leasts[1], self.least_headroom_bytes
         self._peak.add(sample.seconds, sample.steps or 0, allocator)
         self.trends.add(sample, allocator, self._peak.bytes)
         self.limit_bytes = _least(sample.capacity_bytes, allocator.cap_bytes)
@@ -58,8 +59,8 @@ class CardTrack:
         if self.latest.allocator is not None:
             self._peak.forget(self.latest.allocator)
             self.trends.forget_peak()
-            self.least_headroom_bytes = self._earlier_leasts[0]
-            self._earlier_leasts, self._earlier_seconds = (self.least_headroom_bytes,) * 2, self.latest.seconds
+            self.least_headroom_bytes = self._saved_leasts[0]
+            self._saved_leasts, self._saved_seconds = (self.least_headroom_bytes,) * 2, self.latest.seconds
             self._update_headroom()
 
     def _update_headroom(self) -> None:
@@ -68,9 +69,9 @@ class CardTrack:
             self.least_headroom_bytes = _least(self.least_headroom_bytes, self.headroom_bytes)
 
     @property
-    def rise(self) -> Rise | None:
-        """The sustained rise that has taken most of the rank's room, if there is one."""
-        return _telling_rise(self.trends.forecasts())
+    def trend(self) -> Trend | None:
+        """The trend that has taken most of the rank's headroom, if any has taken enough to explain an OOM."""
+        return _significant_trend(self.trends.forecasts())
 
     @property
     def recent_peak_bytes(self) -> int | None:
@@ -84,7 +85,7 @@ class CardTrack:
 
     @property
     def headroom_share(self) -> float | None:
-        """Of all that the rank could have had with the card to itself."""
+        """Headroom as a share of the rank's cap, or else of the whole GPU."""
         headroom, allocator = self.headroom_bytes, self.latest.allocator
         whole = (allocator.cap_bytes if allocator else None) or self.latest.total_bytes
         return headroom / whole if headroom is not None and whole else None
@@ -97,6 +98,8 @@ class CardTrack:
 
 @dataclass(eq=False)
 class RankTrack:
+    """One process of a rank, across its GPUs and its RAM."""
+
     node: str
     first_seconds: float
     seconds: float
@@ -108,7 +111,7 @@ class RankTrack:
     host: HostSample | None = None
     host_trends: HostTrends = field(default_factory=HostTrends)
     unprobed: bool = False
-    given_cards: bool = False
+    given_cards: bool = False  # its node has GPUs, and they are not hidden from it
     ended: bool = False
     exit_status: int | None = None
 
@@ -128,8 +131,8 @@ class RankTrack:
             self.host_trends.add(self.host)
 
     @property
-    def host_rise(self) -> Rise | None:
-        return self.host_trends.own_rise if _telling_rise(self.host_trends.forecasts()) else None
+    def host_trend(self) -> Trend | None:
+        return self.host_trends.own_trend if _significant_trend(self.host_trends.forecasts()) else None
 
     @property
     def stage(self) -> int | None:
@@ -164,7 +167,7 @@ def _least(one: int | None, other: int | None) -> int | None:
     return other if one is None or (other is not None and other < one) else one
 
 
-def _telling_rise(forecasts: Iterable[Forecast]) -> Rise | None:
-    telling = [forecast for forecast in forecasts if forecast.used_share >= TELLING_SHARE]
-    # The plain floor comes first, and its rate is the one that a user can match to a tensor.
-    return max(telling[0].rises, key=lambda rise: rise.grown_bytes) if telling else None
+def _significant_trend(forecasts: Iterable[Forecast]) -> Trend | None:
+    significant = [forecast for forecast in forecasts if forecast.used_share >= SIGNIFICANT_SHARE]
+    # The first forecast leaves out inactive split blocks, so a user can match its rate to the size of a tensor.
+    return max(significant[0].trends, key=lambda trend: trend.grown_bytes) if significant else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankmem_core.forecast.samples import HostSample
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 from rankmem_core.oom.breakdown import Census, Parts, Settings, share_out
 from rankmem_core.oom.figures import OomFigures, Phase, Setup
 
@@ -34,7 +34,7 @@ class Case:
     largest_free_bytes: int | None = None
     census: Census | None = None
     early_census: Census | None = None  # from after the first steps
-    rise: Rise | None = None  # on the card, or for a host OOM in RAM
+    rise: Trend | None = None  # on the card, or for a host OOM in RAM
     host: HostSample | None = None
     replicas: int = 1  # the ranks that hold the same part of the model
     snapshot: str | None = None

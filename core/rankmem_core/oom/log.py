@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rankmem_core.alerts.hysteresis import Condition
-from rankmem_core.alerts.rules.context import about
+from rankmem_core.alerts.rules.context import condition_for
 from rankmem_core.clocks import Instant, NodeClocks
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.oom.context import Case
@@ -183,4 +183,6 @@ def out_of_memory(fatal: list[Oom]) -> Condition:
     if later := len({oom.rank.rank for oom in fatal} - {first.rank.rank}):
         summary += f" {count(later, 'more rank')} ran out after it."
     summary = " ".join((summary, *diagnosis.advice[:1]))
-    return about("OutOfMemory", "critical", first.rank, first.card, summary, cause=diagnosis.cause, proven=True)
+    return condition_for(
+        "OutOfMemory", "critical", first.rank, first.card, summary, cause=diagnosis.cause, immediate=True
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.forecast.trend import Trend
 from rankmem_core.oom.context import Case
 from rankmem_core.oom.diagnosis import (
     NEIGHBOUR_SHARE,
@@ -107,7 +107,7 @@ def _evidence(cause: str, case: Case, leak: Leak | None) -> Iterator[str]:
         yield from _model_evidence(case)
 
 
-def _describe_rise(rise: Rise) -> str:
+def _describe_rise(rise: Trend) -> str:
     span, pace = duration(rise.seconds), f"{size(rise.bytes_per_second)} a second"
     if rise.steps and rise.bytes_per_step is not None:
         span, pace = f"{count(rise.steps, 'step')} ({span})", f"{size(rise.bytes_per_step)} a step"

@@ -1,4 +1,4 @@
-"""Imbalance, intruders and idleness, on ranks with set figures."""
+"""Imbalance, other processes' memory and idleness, on ranks with set figures."""
 
 import pytest
 

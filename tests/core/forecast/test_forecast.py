@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rankmem_core.alerts.risk import risks
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.forecast.running_minimum import STAIR_LIMIT, Moment, Staircase
+from rankmem_core.forecast.running_minimum import POINT_LIMIT, Moment, RunningMinimum
 from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
 from support.synthetic import CAPACITY, CARD, GIB, MIB, Trainer, feed, loud, track, watch
 
@@ -154,21 +154,21 @@ def test_a_shared_leak_is_one_alert_that_names_the_worst_rank_and_counts_the_res
 
 
 @settings(max_examples=60)
-@given(st.lists(st.integers(0, 1000), min_size=1, max_size=STAIR_LIMIT))
-def test_a_staircase_is_the_least_that_the_series_has_been_since(levels):
-    staircase = Staircase()
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=POINT_LIMIT))
+def test_a_running_minimum_is_the_least_that_the_series_has_been_since(levels):
+    minimum = RunningMinimum()
     for seconds, level in enumerate(levels):
-        staircase.add(level, Moment(seconds))
-    assert [staircase.least_since(at) for at in range(len(levels))] == [min(levels[at:]) for at in range(len(levels))]
+        minimum.add(level, Moment(seconds))
+    assert [minimum.least_since(at) for at in range(len(levels))] == [min(levels[at:]) for at in range(len(levels))]
 
 
-def test_a_staircase_stays_small_and_never_overstates():
-    staircase = Staircase()
+def test_a_running_minimum_stays_small_and_never_overstates():
+    minimum = RunningMinimum()
     for seconds in range(5000):
-        staircase.add(seconds, Moment(seconds))
-    assert len(staircase.stairs) <= STAIR_LIMIT
-    assert all(0.6 * (5000 - at) <= 5000 - staircase.least_since(at) <= 1.6 * (5000 - at) for at in range(0, 4990, 7))
-    assert all(staircase.least_since(at) <= at for at in range(5000))
+        minimum.add(seconds, Moment(seconds))
+    assert len(minimum.points) <= POINT_LIMIT
+    assert all(0.6 * (5000 - at) <= 5000 - minimum.least_since(at) <= 1.6 * (5000 - at) for at in range(0, 4990, 7))
+    assert all(minimum.least_since(at) <= at for at in range(5000))
 
 
 @pytest.mark.parametrize(("frees_per_kept", "warns"), [(0, False), (1, False), (2, False), (12, True)])

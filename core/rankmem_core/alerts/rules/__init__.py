@@ -1,4 +1,4 @@
-"""One module for each question asked of a job. A rule returns what holds now; `alerts` decides what fires."""
+"""One module for each question asked of a job. A rule returns what holds now; `hysteresis` decides what fires."""
 
 from collections.abc import Iterator
 

@@ -22,13 +22,15 @@ class JobContext:
 
     @cached_property
     def working_cards(self) -> list[tuple[RankTrack, CardTrack]]:
-        """Of the live ranks."""
+        """The GPUs that live ranks work on, which leaves out those where they have only a stray context."""
         return [(rank, card) for rank in self.live for card in rank.cards.values() if not card.stray]
 
     def easing(self, name: str) -> float:
+        """The share by which this alert's limits are eased while it fires, so that it does not flap."""
         return self.thresholds.easing_share if name in self.firing else 0.0
 
-    def blamed(self, name: str) -> int | None:
+    def named_rank(self, name: str) -> int | None:
+        """The rank that this alert names, if it is firing."""
         return self.firing[name].condition.rank if name in self.firing else None
 
     def is_tight(self, name: str, card: CardTrack) -> bool:
@@ -36,12 +38,13 @@ class JobContext:
         return share is not None and share < self.thresholds.tight_share * (1 + self.easing(name))
 
     def has_settled(self, rank: RankTrack) -> bool:
+        """Whether the rank is past its start-up, so that its figures can be judged."""
         if rank.steps:
             return rank.steps >= self.thresholds.settle_steps
         return rank.seconds - rank.first_seconds >= self.thresholds.settle_seconds
 
 
-def about(
+def condition_for(
     name: str,
     severity: Severity,
     rank: RankTrack,
@@ -50,7 +53,8 @@ def about(
     *,
     cause: str = "unknown",
     eta_seconds: float | None = None,
-    proven: bool = False,
+    immediate: bool = False,
 ) -> Condition:
+    """A condition that is labelled with a rank and its GPU."""
     gpu_uuid = card.gpu_uuid if card else None
-    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, eta_seconds, proven)
+    return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, eta_seconds, immediate)

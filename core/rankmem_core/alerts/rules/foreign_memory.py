@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rankmem_core.alerts.hysteresis import Condition, Severity
-from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.forecast.samples import CardSample
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.oom.figures import name_process
@@ -26,9 +26,9 @@ def stray_context(job: JobContext) -> Iterator[Condition]:
         rank, card, lost_bytes, severity = losses[0]
         summary = (
             f"{rank.describe(card)} loses {size(lost_bytes)} to CUDA contexts of the job's other processes"
-            f"{_more(losses)}. Call torch.cuda.set_device(local_rank) before any other CUDA call."
+            f"{_more_ranks(losses)}. Call torch.cuda.set_device(local_rank) before any other CUDA call."
         )
-        yield about("StrayContext", severity, rank, card, summary, cause="stray_context")
+        yield condition_for("StrayContext", severity, rank, card, summary, cause="stray_context")
 
 
 def foreign_process(job: JobContext) -> Iterator[Condition]:
@@ -36,12 +36,13 @@ def foreign_process(job: JobContext) -> Iterator[Condition]:
     if losses:
         rank, card, lost_bytes, severity = losses[0]
         room = "" if card.headroom_bytes is None else f", which leaves it {size(card.headroom_bytes)}"
-        summary = f"{rank.describe(card)} loses {size(lost_bytes)} to {_who(card.latest)}{room}{_more(losses)}."
-        yield about("ForeignProcess", severity, rank, card, summary, cause="other_process")
+        who = _describe_neighbours(card.latest)
+        summary = f"{rank.describe(card)} loses {size(lost_bytes)} to {who}{room}{_more_ranks(losses)}."
+        yield condition_for("ForeignProcess", severity, rank, card, summary, cause="other_process")
 
 
 def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample], int | None]) -> list[_Loss]:
-    """The worst first."""
+    """The ranks that lose at least `share` of their GPU, the worst first."""
     losses = []
     for rank, card in job.working_cards:
         lost_bytes = lost(card.latest)
@@ -49,11 +50,11 @@ def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample
             to_blame = job.is_tight(name, card) and lost_bytes > (card.headroom_bytes or 0)
             losses.append(_Loss(rank, card, lost_bytes, "warning" if to_blame else "info"))
     return sorted(
-        losses, key=lambda loss: (loss.severity == "info", loss.rank.rank != job.blamed(name), -loss.lost_bytes)
+        losses, key=lambda loss: (loss.severity == "info", loss.rank.rank != job.named_rank(name), -loss.lost_bytes)
     )
 
 
-def _who(sample: CardSample) -> str:
+def _describe_neighbours(sample: CardSample) -> str:
     largest = sorted(sample.neighbours, key=lambda neighbour: -neighbour.used_bytes)
     names = [
         name_process(each.pid, each.foreign_pid)
@@ -65,6 +66,6 @@ def _who(sample: CardSample) -> str:
     return " and ".join(names) or "another process"
 
 
-def _more(losses: list[_Loss]) -> str:
+def _more_ranks(losses: list[_Loss]) -> str:
     others = len({loss.rank.rank for loss in losses}) - 1
     return f"; the same goes for {count(others, 'more rank')}" if others else ""

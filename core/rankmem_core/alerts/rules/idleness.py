@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankmem_core.alerts.hysteresis import Condition
-from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.forecast.tracks import RankTrack
 from rankmem_core.wording import count, duration, size
@@ -19,7 +19,7 @@ def gpu_unused(job: JobContext) -> Iterator[Condition]:
     if waited >= (limits.settle_seconds if trains else limits.unused_seconds):
         doing = f"has taken {count(first.steps or 0, 'step')}" if trains else f"has run for {duration(waited)}"
         summary = f"the job {doing} with nothing on the cards that it was given. Was the model moved to the GPU?"
-        yield about("GpuUnused", "info", first, None, summary)
+        yield condition_for("GpuUnused", "info", first, None, summary)
 
 
 def job_stalled(job: JobContext) -> Iterator[Condition]:
@@ -36,10 +36,10 @@ def job_stalled(job: JobContext) -> Iterator[Condition]:
     if gone := [rank for rank in job.ranks if rank.ended and rank.exit_status != 0]:
         first = min(gone, key=lambda rank: rank.seconds)
         summary += f": {first.describe()} is gone, and the rest may be waiting for it."
-        yield about("JobStalled", "warning", first, None, summary)
+        yield condition_for("JobStalled", "warning", first, None, summary)
     else:
         behind = min(live, key=lambda rank: rank.steps or 0)
-        yield about("JobStalled", "info", behind, None, f"{summary}, since step {behind.steps or 0}.")
+        yield condition_for("JobStalled", "info", behind, None, f"{summary}, since step {behind.steps or 0}.")
 
 
 def _holds_memory(rank: RankTrack) -> bool:

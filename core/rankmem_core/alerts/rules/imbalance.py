@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankmem_core.alerts.hysteresis import Condition
-from rankmem_core.alerts.rules.context import JobContext, about
+from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.alerts.skew import stands_out
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.wording import count, size
@@ -46,7 +46,7 @@ class Spread:
 def spreads(
     ranks: Sequence[RankTrack], named_rank: int | None = None, named_stage_rank: int | None = None
 ) -> tuple[list[Spread], Spread | None]:
-    """Within each stage, and between the stages' fullest ranks."""
+    """The spread within each stage, and the spread between the fullest ranks of the stages."""
     stages = _by_stage(ranks)
     within = [_spread(members, named_rank) for members in stages.values() if len(members) > 1]
     fullest = [min(members, key=_order(named_stage_rank)) for stage, members in stages.items() if stage is not None]
@@ -56,11 +56,11 @@ def spreads(
 def imbalances(job: JobContext) -> Iterator[Condition]:
     if not _ready_to_compare(job):
         return
-    within, stages = spreads(job.ranks, job.blamed("RankImbalance"), job.blamed("StageImbalance"))
-    uneven = [each for each in within if _real(job, "RankImbalance", each)]
+    within, stages = spreads(job.ranks, job.named_rank("RankImbalance"), job.named_rank("StageImbalance"))
+    uneven = [each for each in within if _is_uneven(job, "RankImbalance", each)]
     if uneven:
         yield _rank_imbalance(max(uneven, key=lambda spread: spread.gap_bytes))
-    if stages and _real(job, "StageImbalance", stages):
+    if stages and _is_uneven(job, "StageImbalance", stages):
         yield _stage_imbalance(job, stages)
 
 
@@ -90,13 +90,13 @@ def _ready_to_compare(job: JobContext) -> bool:
     return all(job.has_settled(rank) for rank in job.live if rank.numbered)
 
 
-def _real(job: JobContext, name: str, spread: Spread) -> bool:
+def _is_uneven(job: JobContext, name: str, spread: Spread) -> bool:
     fullest, *others = spread.members
     peers = [member.need_bytes for member in others]
     return stands_out(fullest.need_bytes, fullest.card.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
 
 
-def _room(card: CardTrack) -> str:
+def _describe_headroom(card: CardTrack) -> str:
     return "" if card.headroom_bytes is None else f", with {size(card.headroom_bytes)} left"
 
 
@@ -104,18 +104,18 @@ def _rank_imbalance(spread: Spread) -> Condition:
     fullest, peers = spread.fullest, len(spread.members) - 1
     summary = (
         f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.unprobed else 'needs'} "
-        f"{size(fullest.need_bytes)}{_room(fullest.card)}: {size(spread.gap_bytes)} more than "
+        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.card)}: {size(spread.gap_bytes)} more than "
         f"rank {spread.emptiest.rank.rank}{f', the emptiest of its {peers} peers' if peers > 1 else ''}."
-        f"{_pattern(spread)}"
+        f"{_describe_axis(spread)}"
     )
     if fullest.rank.unprobed:
         summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
-    # One long batch can leave a rank tight and ahead of its peers. If it is on its way out, OomRisk says so.
-    return about("RankImbalance", "info", fullest.rank, fullest.card, summary)
+    # Only ever info: one long batch can leave a rank tight and ahead of its peers. OomRisk warns if it will run out.
+    return condition_for("RankImbalance", "info", fullest.rank, fullest.card, summary)
 
 
-def _pattern(spread: Spread) -> str:
-    """Ranks that are fuller together, at one place on an axis, point to what that place alone does."""
+def _describe_axis(spread: Spread) -> str:
+    """A sentence if the fuller ranks are exactly those with one index on an axis, such as tp 0, which is a clue."""
     middle_bytes = spread.fullest.need_bytes - spread.gap_bytes / 2
     fuller = [member.rank for member in spread.members if member.need_bytes > middle_bytes]
     for axis, place in spread.fullest.rank.coordinates.items() if len(fuller) > 1 else ():
@@ -129,13 +129,13 @@ def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
     idle_bytes = sum(max(0, fullest.need_bytes - member.need_bytes) for member in spread.members)
     summary = (
         f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.card)} needs "
-        f"{size(fullest.need_bytes)}{_room(fullest.card)}, while stage {emptiest.rank.stage} needs "
+        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.card)}, while stage {emptiest.rank.stage} needs "
         f"{size(emptiest.need_bytes)}. At that size {size(idle_bytes)} sits idle in the "
         f"{count(stages - 1, 'other stage')}; even stages would need {size(fullest.need_bytes - idle_bytes / stages)} "
         f"each. {_remedy(fullest.rank)}"
     )
     is_tight = job.is_tight("StageImbalance", fullest.card) and not fullest.rank.ended
-    return about("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.card, summary)
+    return condition_for("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.card, summary)
 
 
 def _remedy(fullest: RankTrack) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rankmem_core.alerts.hysteresis import Condition
 from rankmem_core.alerts.risk import Risk, risks
-from rankmem_core.alerts.rules.context import JobContext, about
-from rankmem_core.forecast.trend import Rise
+from rankmem_core.alerts.rules.context import JobContext, condition_for
+from rankmem_core.forecast.trend import Trend
 from rankmem_core.wording import count, duration, size
 
 NAME = "OomRisk"
@@ -22,21 +22,21 @@ _SUBJECTS = {
 def oom_risk(job: JobContext) -> Iterator[Condition]:
     found = [risk for rank in job.live for risk in risks(rank, job.thresholds)]
     if found:
-        yield _trend(job, _worst(job, found), found)
+        yield _condition(job, _worst(job, found), found)
         return
     tight = [(rank, card) for rank, card in job.working_cards if job.is_tight(NAME, card)]
     if tight := [(rank, card) for rank, card in tight if job.has_settled(rank)]:
-        rank, card = min(tight, key=lambda pair: (pair[0].rank != job.blamed(NAME), pair[1].headroom_bytes))
+        rank, card = min(tight, key=lambda pair: (pair[0].rank != job.named_rank(NAME), pair[1].headroom_bytes))
         summary = (
             f"{rank.describe(card)} has only {size(card.headroom_bytes or 0)} left at its peak. "
             "Nothing is growing, but a larger batch or a neighbour would end it."
         )
-        yield about(NAME, "info", rank, card, summary, cause="capacity")
+        yield condition_for(NAME, "info", rank, card, summary, cause="capacity")
 
 
 def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
     def order(risk: Risk) -> tuple[int, float]:
-        return risk.urgency[0], -risk.eta_seconds * (STICKINESS if risk.rank.rank == job.blamed(NAME) else 1)
+        return risk.urgency[0], -risk.eta_seconds * (STICKINESS if risk.rank.rank == job.named_rank(NAME) else 1)
 
     worst = max(found, key=order)
     if worst.card is not None:
@@ -44,27 +44,27 @@ def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
     # Ranks under one limit run out of RAM together, and the one that grows fastest is to blame.
     sharing = [risk for risk in found if risk.card is None and risk.rank.node == worst.rank.node]
 
-    def pace(risk: Risk) -> float:
-        return _own_rise(risk).bytes_per_second / (STICKINESS if risk.rank.rank == job.blamed(NAME) else 1)
+    def rate(risk: Risk) -> float:
+        return _own_trend(risk).bytes_per_second / (STICKINESS if risk.rank.rank == job.named_rank(NAME) else 1)
 
-    return max((risk for risk in sharing if risk.severity == worst.severity), key=pace)
-
-
-def _own_rise(risk: Risk) -> Rise:
-    return (risk.rank.host_trends.own_rise if risk.card is None else None) or risk.forecast.main
+    return max((risk for risk in sharing if risk.severity == worst.severity), key=rate)
 
 
-def _trend(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition:
-    forecast, rise = worst.forecast, _own_rise(worst)
+def _own_trend(risk: Risk) -> Trend:
+    return (risk.rank.host_trends.own_trend if risk.card is None else None) or risk.forecast.main
+
+
+def _condition(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition:
+    forecast, trend = worst.forecast, _own_trend(worst)
     what = "runs out of host memory" if worst.card is None else "runs out"
     when = f"in about {duration(worst.eta_seconds)}" if worst.eta_seconds >= 1 else "at any moment"
     summary = (
-        f"{worst.rank.describe(worst.card)} {what} {when}: {_SUBJECTS[worst.cause]} {_pace(rise)}"
-        f"{' and ever faster' if rise.speed_up_per_second else ''}"
-        f"{', counting the blocks that it pins' if forecast.strands and worst.cause == 'leak' else ''}"
-        f", {size(forecast.left_bytes)} left{_under(worst)}{_peers(job, worst, found)}."
+        f"{worst.rank.describe(worst.card)} {what} {when}: {_SUBJECTS[worst.cause]} {_describe_rate(trend)}"
+        f"{' and ever faster' if trend.speed_up_per_second else ''}"
+        f"{', counting the blocks that it pins' if forecast.counts_inactive_split and worst.cause == 'leak' else ''}"
+        f", {size(forecast.left_bytes)} left{_describe_limit(worst)}{_describe_peers(job, worst, found)}."
     )
-    return about(
+    return condition_for(
         NAME,
         worst.severity,
         worst.rank,
@@ -72,26 +72,26 @@ def _trend(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition:
         summary,
         cause=worst.cause,
         eta_seconds=worst.eta_seconds,
-        proven=worst.severity != "info",
+        immediate=worst.severity != "info",
     )
 
 
-def _pace(rise: Rise) -> str:
-    if rise.bytes_per_step is not None:
-        return f"{size(rise.bytes_per_step)} a step"
+def _describe_rate(trend: Trend) -> str:
+    if trend.bytes_per_step is not None:
+        return f"{size(trend.bytes_per_step)} a step"
     for unit, seconds in (("a second", 1), ("a minute", 60)):
-        if rise.bytes_per_second * seconds >= 1 << 20:
-            return f"{size(rise.bytes_per_second * seconds)} {unit}"
-    return f"{size(rise.bytes_per_second * 3600)} an hour"
+        if trend.bytes_per_second * seconds >= 1 << 20:
+            return f"{size(trend.bytes_per_second * seconds)} {unit}"
+    return f"{size(trend.bytes_per_second * 3600)} an hour"
 
 
-def _under(risk: Risk) -> str:
+def _describe_limit(risk: Risk) -> str:
     if risk.card is None and risk.rank.host is not None:
         return " in its cgroup" if risk.rank.host.in_cgroup else " on the node"
     return " under its cap" if risk.forecast.against_cap else ""
 
 
-def _peers(job: JobContext, worst: Risk, found: Sequence[Risk]) -> str:
+def _describe_peers(job: JobContext, worst: Risk, found: Sequence[Risk]) -> str:
     peers = len(job.live) - 1
     rising = len({risk.rank.rank for risk in found} - {worst.rank.rank})
     if not peers:
