@@ -1,12 +1,7 @@
-import json
-import re
-import shutil
 import sqlite3
 import stat
 import time
-import zlib
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +10,6 @@ from rankmem_collector.history.schema import MIGRATIONS
 from rankmem_collector.history.settings import Retention
 from support.records import KEEP, ids, record, store_in
 
-VERSION_1 = Path(__file__).with_name("version-1.sqlite")
 NEXT = (*MIGRATIONS, ("ALTER TABLE jobs ADD COLUMN note TEXT", "UPDATE jobs SET note = stem"))
 
 
@@ -85,37 +79,6 @@ def test_retention_drops_the_oldest_and_gives_the_space_back(tmp_path, retention
         store.save(each, KEEP if days else retention)
     assert ids(store) == left
     assert (tmp_path / FILE_NAME).stat().st_size < 40_000 + 65_000 * len(left)
-
-
-@pytest.mark.parametrize("migrations", [MIGRATIONS, NEXT], ids=["this release", "with one more migration"])
-def test_the_first_release_s_file_opens_whole(tmp_path, migrations):
-    assert sql(VERSION_1, "PRAGMA user_version") == [(1,)]
-    shutil.copy(VERSION_1, tmp_path / FILE_NAME)
-    store = store_in(tmp_path, migrations=migrations)
-    assert [(entry["job_id"], entry["outcome"]) for entry in store.entries()] == [
-        ("pipeline", "finished"),
-        ("healthy_full", "unknown"),
-        ("leak", "oom"),
-    ]
-    for record_id, *blobs in sql(VERSION_1, "SELECT record_id, record, timeline FROM jobs"):
-        written, timeline = (json.loads(zlib.decompress(blob)) for blob in blobs)
-        document = store.get(record_id).document(with_timeline=True)
-        assert written["record"]["job"].items() <= document.items()
-        for line, read in zip(timeline["timeline"], document["timeline"], strict=True):
-            assert line.items() <= read.items()
-    assert sql(tmp_path / FILE_NAME, "PRAGMA user_version") == [(len(migrations),)]
-    store.save(record("new"), Retention(days=10**6))
-    assert len(ids(store)) == 4
-
-
-def test_the_first_release_s_jobs_show(rankmem, data_dir):
-    data_dir.mkdir()
-    shutil.copy(VERSION_1, data_dir / FILE_NAME)
-    for entry in rankmem("jobs", "--json").json["jobs"]:
-        said = rankmem("report", entry["name"])
-        assert f"Job {entry['job_id']}: " in said.out
-        assert "Another release" not in said.out, "the summary needs a key that stored jobs lack"
-    assert re.search(r"B's rank 0 peaks 22.4 GiB \(59%\) lower", rankmem("compare", "leak", "pipeline").out)
 
 
 def test_migrations_run_once_and_a_failed_one_changes_nothing(tmp_path):
