@@ -61,7 +61,7 @@ def _now() -> list[Panel]:
         ),
         listing(
             "Firing alerts",
-            "Loudest first, with the rank that suffers. Warning and critical alerts are also marked on the graphs.",
+            "Most severe first, with the rank that suffers. Warning and critical alerts are also marked on the graphs.",
             ["severity", "alert", "cause", "rank", "node"],
             [Column("level", _of_job(ALERTS))],
             descending=True,

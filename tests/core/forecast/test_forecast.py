@@ -149,7 +149,7 @@ def test_a_shared_leak_is_one_alert_that_names_the_worst_rank_and_counts_the_res
     alerts = [alert for alert in watch(trainers, 60) if alert.condition.name == "OomRisk"]
     assert [alert.condition.severity for alert in alerts] == ["info", "warning", "critical"]
     assert {alert.condition.rank for alert in alerts} == {3}
-    assert "its floor rises 130 MiB a step" in alerts[1].first_summary
+    assert "the memory kept between steps rises 130 MiB a step" in alerts[1].first_summary
     assert "3 of its 5 peers are rising too" in alerts[1].first_summary
 
 

@@ -11,7 +11,7 @@ from rankmem_core.wording import count, duration, size
 NAME = "OomRisk"
 STICKINESS = 0.7  # another rank is named only when its time left is below this share of the named one's
 _SUBJECTS = {
-    "leak": "its floor rises",
+    "leak": "the memory kept between steps rises",
     "growth": "its peak rises",
     "non_torch": "its memory outside torch grows",
     "other_process": "other processes on its card grow",
@@ -61,7 +61,7 @@ def _condition(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition
     summary = (
         f"{worst.rank.describe(worst.card)} {what} {when}: {_SUBJECTS[worst.cause]} {_describe_rate(trend)}"
         f"{' and ever faster' if trend.speed_up_per_second else ''}"
-        f"{', counting the blocks that it pins' if forecast.counts_inactive_split and worst.cause == 'leak' else ''}"
+        f"{', counting inactive split blocks' if forecast.counts_inactive_split and worst.cause == 'leak' else ''}"
         f", {size(forecast.left_bytes)} left{_describe_limit(worst)}{_describe_peers(job, worst, found)}."
     )
     return condition_for(
