@@ -26,6 +26,7 @@ class Node:
         self._jitter_bytes = 700 * MIB if number % 5 == 0 else 0
         self._leaked_bytes = [0] * RANKS_PER_NODE
         self._steps = 0
+        self._has_oom = False
         self.report = report = NodeReport(node=name or f"node-{number}", agent_id=f"agent-{number}")
         report.cards.state = machine_pb2.NVML_STATE_OK
         report.host.limit_bytes = 2048 * GIB
@@ -61,21 +62,22 @@ class Node:
             allocator.allocated_turnover_bytes += 200 * GIB * steps
             allocator.allocations += 9000 * steps
             allocator.frees = allocator.allocations - 1200
-        return report
+        made = NodeReport()
+        made.CopyFrom(report)
+        for rank in report.ranks if self._has_oom else ():
+            del rank.ooms[:]
+        self._has_oom = False
+        return made
 
     def kill(self, place: int) -> None:
-        """The next report has a fatal OOM. Call `forget_ooms` once it is sent."""
-        rank = self.report.ranks[place]
+        """The next report has a fatal OOM."""
+        rank, self._has_oom = self.report.ranks[place], True
         event = rank.ooms.add(outcome=collector_pb2.OUTCOME_FATAL, rank_card=rank.cards[0])
         event.card.CopyFrom(self.report.cards.cards[place])
         oom = event.oom
         oom.id, oom.at, oom.steps, oom.escaped, oom.device = uuid.uuid4().hex, time.time(), self._steps, True, place
         oom.requested_bytes, oom.total_bytes, oom.free_bytes = 40 * GIB, CARD_BYTES - DRIVER_BYTES, 20 * GIB
         oom.allocated_bytes, oom.reserved_bytes = 50 * GIB, 52 * GIB
-
-    def forget_ooms(self) -> None:
-        for rank in self.report.ranks:
-            del rank.ooms[:]
 
     def end(self) -> None:
         for rank in self.report.ranks:

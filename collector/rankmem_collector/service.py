@@ -14,7 +14,7 @@ from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.keeper import History
 from rankmem_collector.history.settings import HistorySettings
-from rankmem_collector.ingest.service import intake_service
+from rankmem_collector.ingest.service import IngestService
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
@@ -27,6 +27,7 @@ from rankmem_proto.credentials import Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
 
 SWEEP_SECONDS = 1.0
+SWEPT_RANKS_PER_SECOND = 5000  # so that sweeping takes about one percent of a core
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
         host = trial.getsockname()[0]
     gate, address = Gate(trust, collector.health), str(Address(host, listen.port))
     async with channels.serving(
-        intake_service(collector.fleet, collector.health, gate),
+        IngestService(collector.fleet, collector.health, gate).handlers(),
         query_service(collector.fleet, collector.history, collector.http_url, gate),
         message_limit_bytes=channels.REPORT_LIMIT_BYTES,
     ) as server:
@@ -110,7 +111,7 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
 
 async def _sweep(fleet: Fleet) -> None:
     while True:
-        await asyncio.sleep(max(SWEEP_SECONDS, fleet.lull_seconds / 3))
+        await asyncio.sleep(max(SWEEP_SECONDS, fleet.live_ranks / SWEPT_RANKS_PER_SECOND))
         fleet.sweep()
 
 

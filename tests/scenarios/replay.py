@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from rankmem_agent import recording
 from rankmem_agent.model.node import NodeModel
-from rankmem_collector.ingest.glance import Glance
-from rankmem_collector.ingest.lull import Lull
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.reports import job_document
 from rankmem_core.alerts.risk import risks
@@ -26,17 +24,14 @@ def observations_of(name):
     return recording.read(recording_of(name))
 
 
-def replay(observations, job_id, lull_seconds=0):
-    """With `lull_seconds`, reports with no news are passed over, as in a large fleet."""
-    lull = Lull()
+def replay(observations, job_id, folder=None):
+    """With a `folder`, the agent reports at its pace, as in a large fleet."""
     model, fleet = NodeModel("node-1"), Fleet(Thresholds(), clock=lambda: 0.0)
     etas, began_at = [], {}
     for observation in observations:
         report = model.report(observation)
-        if lull_seconds:
-            if lull.covers(glance := Glance(report.SerializeToString()), lull_seconds):
-                continue
-            lull.begin(glance, report)
+        if folder and (report := folder.add(report)) is None:
+            continue
         fleet.ingest(report)
         for job in (job for job in fleet.jobs() if job.job_id == job_id):
             for process in job.roster.live.values():

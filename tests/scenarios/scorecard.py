@@ -39,8 +39,8 @@ def kind_of(scenario):
     return "healthy" if scenario["healthy"] else "between"
 
 
-def score(name, observations=None, lull_seconds=0):
-    scenario, played = SCENARIOS[name], replay(observations or observations_of(name), name, lull_seconds)
+def score(name, observations=None, folder=None):
+    scenario, played = SCENARIOS[name], replay(observations or observations_of(name), name, folder)
     alerts, wanted = played.job["alerts"], scenario["oom"]
     oom = next((oom for oom in played.job["ooms"] if oom["fatal"]), None)
 

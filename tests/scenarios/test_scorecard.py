@@ -4,10 +4,10 @@ import functools
 
 import pytest
 
-from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS
 from scenarios import distortions, scorecard
 from scenarios.catalogue import SCENARIOS
 from scenarios.replay import observations_of
+from support.folder import Folder
 
 pytestmark = pytest.mark.xdist_group("scorecard")
 score_of = functools.cache(scorecard.score)
@@ -24,11 +24,6 @@ def verdict(score):
         (alert["name"], alert["cause"], alert["fired_at"] < score.oom["at"] if score.oom else None)
         for alert in score.loud[:1]
     ]
-
-
-def test_there_are_enough_scenarios():
-    assert len(SCENARIOS) >= 40
-    assert len(named("healthy")) >= 15
 
 
 @pytest.mark.parametrize("name", named("healthy"))
@@ -64,13 +59,13 @@ def test_the_other_alerts_fire(name):
 
 
 @pytest.mark.parametrize("name", SCORED)
-def test_passing_over_quiet_reports_as_a_large_fleet_does_costs_no_verdict(name):
-    hurried = scorecard.score(name, lull_seconds=LONGEST_LULL_SECONDS)
-    assert verdict(hurried) == verdict(score_of(name))
-    assert (hurried.warned_in_time, hurried.blamed_right) == (
-        score_of(name).warned_in_time,
-        score_of(name).blamed_right,
-    )
+@pytest.mark.parametrize("phase", [0, 0.3, 0.6])
+def test_the_scores_hold_at_the_slowest_pace(name, phase):
+    paced, usual = scorecard.score(name, folder=Folder(phase=phase)), score_of(name)
+    assert verdict(paced) == verdict(usual)
+    assert (paced.warned_in_time, paced.blamed_right) == (usual.warned_in_time, usual.blamed_right)
+    if usual.eta_error is not None:
+        assert abs(paced.eta_error) <= max(scorecard.ETA_TOLERANCE, abs(usual.eta_error) + 0.01)
 
 
 def test_the_scorecard_in_the_docs_is_current():

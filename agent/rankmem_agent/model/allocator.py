@@ -149,14 +149,19 @@ def _merged(earlier: Allocator | None, later: Allocator) -> Allocator:
         return later
     merged = Allocator()
     merged.CopyFrom(later)
-    merged.after_trial |= earlier.after_trial
-    merged.in_same_pass |= earlier.in_same_pass
-    if earlier.HasField("new_peak_bytes"):
-        merged.new_peak_bytes = max(earlier.new_peak_bytes, later.new_peak_bytes)
-    if earlier.HasField("high_bytes"):
-        merged.high_bytes = max(earlier.high_bytes, later.high_bytes)
+    fold_samples(merged, earlier)
+    merged.in_same_pass |= earlier.in_same_pass  # a cycle's second sample comes too soon to tell
+    return merged
+
+
+def fold_samples(later: Allocator, earlier: Allocator) -> None:
+    """Widens the peaks and minimums of `later` to cover `earlier` too."""
+    later.after_trial |= earlier.after_trial
+    if earlier.new_peak_bytes > later.new_peak_bytes:
+        later.new_peak_bytes = earlier.new_peak_bytes
+    if earlier.high_bytes > later.high_bytes:
+        later.high_bytes = earlier.high_bytes
     for name in ("low", "step_end"):
-        old, new = getattr(earlier, name), getattr(merged, name)
+        old, new = getattr(earlier, name), getattr(later, name)
         if earlier.HasField(name) and (not later.HasField(name) or old.allocated_bytes < new.allocated_bytes):
             new.CopyFrom(old)
-    return merged

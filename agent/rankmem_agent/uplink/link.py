@@ -7,12 +7,14 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from rankmem_agent.uplink import sharding
 from rankmem_agent.uplink.backlog import Backlog, Entry
+from rankmem_agent.uplink.folding import fold
+from rankmem_agent.uplink.schedule import Schedule
 from rankmem_client.members import Member, trouble
 from rankmem_proto import rpc
 from rankmem_proto.address import SetupError
@@ -26,7 +28,12 @@ RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 3.0
 ANSWER_SECONDS = 10.0  # a collector that is frozen or cut off closes nothing
 WINDOW = 16  # reports on their way at once; the rest wait here, where their age is known
 STORING_SECONDS = 2.0  # a collector that is still answering this long after it took an event has stored and pushed it
-CURRENT_SECONDS = 5.0  # what a collector makes of an older report is no news
+CURRENT_SECONDS = 5.0  # the risks that come with the answer to an older report are out of date
+
+
+class _Sent(NamedTuple):
+    entries: list[Entry]  # folded into one report, which has the sequence number of the last
+    processes: list[str]
 
 
 class Link:
@@ -38,7 +45,9 @@ class Link:
         self._trust, self._backlog, self._on_change = trust, backlog, on_change
         self._trouble: str | None = None
         self._retry_seconds = RETRY_SECONDS
-        self._sent: deque[tuple[Entry, list[str]]] = deque()  # each with the processes that it told of
+        self._sent: deque[_Sent] = deque()
+        self._schedule = Schedule(random.random())
+        self._window = 1
         self._storing: deque[tuple[Entry, float]] = deque()
         self._waiting_since = 0.0
 
@@ -62,6 +71,8 @@ class Link:
 
     async def _stream(self, channel: grpc.aio.Channel) -> None:
         call = rpc.caller(channel, rpc.COLLECTOR_SERVICE, "Report")(metadata=self.member.metadata(self._trust))
+        # Nothing is held back for a collector that may know nothing of us, and its first answer gives the pace.
+        self._schedule, self._window = Schedule(random.random()), 1
         reader, writer = asyncio.create_task(self._read(call)), asyncio.create_task(self._write(call))
         try:
             while (patience_seconds := ANSWER_SECONDS - self._waited_seconds()) > 0:
@@ -82,27 +93,31 @@ class Link:
             self._acknowledged(message)
 
     async def _write(self, call: Any) -> None:
-        key, written = self.member.key, 0
+        key, written, held = self.member.key, 0, []
         with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):  # the reader says why
             while True:
                 self.may_write.clear()
                 for entry in self._backlog.owed_to(key, written):
-                    while len(self._sent) >= WINDOW:
+                    while len(self._sent) >= self._window:
                         self.may_write.clear()
                         await self.may_write.wait()
                     written = entry.position
                     if self._backlog.holds(entry):
-                        await self._send(call, entry)
+                        held.append(entry)
+                        if self._schedule.is_due(entry.report, awaits_answer=bool(self._sent)):
+                            await self._send(call, held)
+                            held = []
                 await self.may_write.wait()
 
-    async def _send(self, call: Any, entry: Entry) -> None:
-        report = sharding.share(entry.report, self.member.key, self._backlog.collectors)
+    async def _send(self, call: Any, entries: list[Entry]) -> None:
+        entry = entries[-1]
+        report = sharding.share(fold([each.report for each in entries]), self.member.key, self._backlog.collectors)
         report.age_seconds = entry.age_seconds
         for rank in report.ranks if entry.receipts.jobs else ():
             rank.announced = rank.identity.job_id in entry.receipts.jobs
         if not self._sent:
             self._waiting_since = time.monotonic()
-        self._sent.append((entry, [rank.identity.process_id for rank in report.ranks]))
+        self._sent.append(_Sent(entries, [rank.identity.process_id for rank in report.ranks]))
         await call.write(report)
 
     def _acknowledged(self, message: CollectorMessage) -> None:
@@ -112,25 +127,27 @@ class Link:
         self.is_down, self._trouble, self._retry_seconds, self._waiting_since = False, "", RETRY_SECONDS, now
         while self._storing and now - self._storing[0][1] >= STORING_SECONDS:
             self._backlog.delivered(self._storing.popleft()[0], key)
-        if len(self._sent) >= WINDOW:
+        if len(self._sent) >= self._window:
             self.may_write.set()
-        while self._sent:
-            entry, processes = self._sent.popleft()
-            entry.acknowledged.add(key)
-            if self._backlog.events_for(key, entry):
-                self._storing.append((entry, now))
-            else:
-                self._backlog.delivered(entry, key)
-            if entry.report.sequence == message.sequence:
-                is_current = entry.age_seconds < CURRENT_SECONDS
-                self.risks = {process: message.risks.get(process) for process in processes if is_current}
-                break
+        self._schedule.pace, self._window = message.pace, WINDOW
+        processes = list(self.risks)
+        while any(each.entries[-1].report.sequence == message.sequence for each in self._sent):  # none: a second answer
+            entries, processes = self._sent.popleft()
+            processes = processes if entries[-1].age_seconds < CURRENT_SECONDS else []
+            for entry in entries:
+                entry.acknowledged.add(key)
+                if self._backlog.events_for(key, entry):
+                    self._storing.append((entry, now))
+                else:
+                    self._backlog.delivered(entry, key)
+        self.risks = {process: message.risks.get(process) for process in processes}
         self._on_change()
 
     def _ended_with(self, error: grpc.aio.AioRpcError) -> None:
         if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED) and self._sent:
             log.warning("the collector at %s refused a report: %s", self.member.key, error.details())
-            self._backlog.delivered(self._sent[0][0], self.member.key)  # sending it again would block all behind it
+            for entry in self._sent[0].entries:  # sending them again would block all behind them
+                self._backlog.delivered(entry, self.member.key)
             self._on_change()
         else:
             # One that goes away in mid-stream says nothing about TLS.

@@ -35,10 +35,10 @@ def all_owners(report: NodeReport, collectors: Keys) -> Keys:
 
 def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
     """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
+    if len(collectors) <= REPLICAS:
+        return report
     part = NodeReport()
     part.CopyFrom(report)
-    if len(collectors) <= REPLICAS:
-        return part
     for index, rank in reversed(list(enumerate(report.ranks))):
         if collector not in job_owners(rank.identity.job_id, collectors):
             del part.ranks[index]

@@ -1,48 +1,93 @@
-"""Serves the agents' streams."""
+"""Serves the agents' streams. Every report is analysed the same way, however large the fleet."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from rankmem_collector.access import Gate
-from rankmem_collector.ingest.lateness import Lateness
+from rankmem_collector.ingest.checks import check
+from rankmem_collector.ingest.pace import Pacer
+from rankmem_collector.ingest.risks import warning_of
 from rankmem_collector.ingest.stream import Stream
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import SILENT_SECONDS, Fleet
+from rankmem_collector.state.job import Job
 from rankmem_proto import rpc
 from rankmem_proto.trust import Role
+from rankmem_proto.v1.collector_pb2 import NodeReport, Pace
 
 log = logging.getLogger(__name__)
 
 
-def intake_service(fleet: Fleet, health: Health, gate: Gate) -> grpc.GenericRpcHandler:
-    lateness = Lateness()
+class IngestService:
+    def __init__(self, fleet: Fleet, health: Health, gate: Gate) -> None:
+        self._fleet, self._health, self._gate = fleet, health, gate
+        self._pacer = Pacer(fleet.clock)
+        self._streams: set[Stream] = set()
+        self._warnings: WeakKeyDictionary[Job, object] = WeakKeyDictionary()  # the last that each job was told
 
-    async def take_reports(requests: AsyncIterator[bytes], context: Any) -> None:
-        await gate.admit(context, Role.AGENT)
-        stream, read_at = Stream(fleet, health, lateness), fleet.clock()
-        with health.streams.track_inprogress():
-            async for data in requests:
-                if fleet.clock() - read_at > SILENT_SECONDS:
-                    # It may have lain in a buffer while we were frozen. On a new stream it comes with its true age.
-                    await context.abort(grpc.StatusCode.UNAVAILABLE, "the stream was silent for too long")
-                try:
-                    glance = stream.glance(data)
-                    if glance and stream.can_pass_over(glance):
-                        answer = stream.pass_over(glance)
-                    else:
-                        await gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
-                        answer = stream.analyse(data, glance)
-                except (DecodeError, ValueError) as error:
-                    reason = "a message is not a NodeReport" if isinstance(error, DecodeError) else str(error)
-                    health.refused.inc()
-                    log.warning("refused the stream from %s: %s", context.peer(), reason)
-                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
-                read_at = fleet.clock()
-                if answer is not None:
-                    await context.write(answer)
+    def handlers(self) -> grpc.GenericRpcHandler:
+        return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=self._serve)
 
-    return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=take_reports)
+    async def _serve(self, requests: AsyncIterator[bytes], context: Any) -> None:
+        await self._gate.admit(context, Role.AGENT)
+        stream = Stream(context, self._fleet)
+        self._streams.add(stream)
+        passing_on = asyncio.create_task(stream.pass_on_warnings())
+        try:
+            with self._health.streams.track_inprogress():
+                await self._read(requests, context, stream)
+        finally:
+            self._streams.remove(stream)
+            passing_on.cancel()
+
+    async def _read(self, requests: AsyncIterator[bytes], context: Any, stream: Stream) -> None:
+        read_at = self._fleet.clock()
+        async for data in requests:
+            if self._fleet.clock() - read_at > SILENT_SECONDS + stream.pace.quiet_seconds:
+                # It may have lain in a buffer while we were frozen. On a new stream it comes with its true age.
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "the stream was silent for too long")
+            await self._gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
+            try:
+                check(report := NodeReport.FromString(data))
+            except (DecodeError, ValueError) as error:
+                reason = "a message is not a NodeReport" if isinstance(error, DecodeError) else str(error)
+                self._health.refused.inc()
+                log.warning("refused the stream from %s: %s", context.peer(), reason)
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+            stream.report, stream.pace = report, self._pace()
+            stream.jobs = self._analyse(report, stream.pace)
+            self._spread_warnings(stream)
+            read_at = self._fleet.clock()
+            await stream.answer()
+
+    def _pace(self) -> Pace:
+        pace = self._pacer.pace(self._fleet.live_ranks)
+        self._health.quiet_pace.set(pace.quiet_seconds)
+        self._health.news_pace.set(pace.news_seconds)
+        return pace
+
+    def _analyse(self, report: NodeReport, pace: Pace) -> set[Job]:
+        began, jobs = self._fleet.clock(), set[Job]()
+        try:
+            jobs = self._fleet.ingest(report, pace.quiet_seconds)
+            self._health.reports.inc()
+        except Exception:  # acknowledged all the same, or the agent would send it for ever
+            self._health.refused.inc()
+            log.exception("could not take in a report from %r", report.node)
+        self._pacer.note_work(self._fleet.clock() - began)
+        return jobs
+
+    def _spread_warnings(self, source: Stream) -> None:
+        for job in source.jobs:
+            identity = warning.identity if (warning := warning_of(job)) else None
+            if identity != self._warnings.get(job):
+                self._warnings[job] = identity
+                for stream in self._streams - {source}:
+                    if job in stream.jobs and stream.pace.quiet_seconds:
+                        stream.warning_changed.set()

@@ -20,8 +20,8 @@ class Health:
         self.streams = Gauge("rankmem_collector_streams", "Agents that are connected.", registry=registry)
         self.reports = Counter("rankmem_collector_reports", "Reports taken in.", registry=registry)
         self.refused = Counter("rankmem_collector_refused_reports", "Reports that were malformed.", registry=registry)
-        self.quiet = Counter("rankmem_collector_quiet_reports", "Reports taken in that had no news.", registry=registry)
-        self.shed = Counter("rankmem_collector_shed_reports", "Reports dropped for want of time.", registry=registry)
+        pace = Gauge("rankmem_collector_pace_seconds", "Time between an agent's reports.", ["kind"], registry=registry)
+        self.quiet_pace, self.news_pace = pace.labels("quiet"), pace.labels("news")
         refusals = Counter("rankmem_collector_refusals", "Clients and ranks refused.", ["reason"], registry=registry)
         self._refusals = {kind: refusals.labels(kind) for kind in REFUSALS}
         self._logged_at = dict.fromkeys(REFUSALS, -math.inf)

@@ -13,15 +13,13 @@ from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
 
-SILENT_SECONDS = 15.0  # after this a node's figures are too old to export
+SILENT_SECONDS = 15.0  # once a node's report is this overdue, its figures are too old to export
 MISSING_SECONDS = 15.0  # a process that its node has not mentioned for this long died while the agent was down
 LOST_SECONDS = 300.0  # longer than a reboot of the agent or a switch
 FORGET_NODE_SECONDS = 24 * 3600.0
 OLDEST_SECONDS = 3600.0  # an older report counts as this old, or its node would be forgotten as it caught up
 RESTART_SECONDS = 60.0  # a process that comes this soon after its job's end is a restart of that job
 KEEP_ENDED_SECONDS = 900.0
-ANALYSED_RANKS_PER_SECOND = 1100  # about a sixth of a core
-LONGEST_LULL_SECONDS = 14.0  # under the usual scrape interval
 
 
 @dataclass
@@ -29,7 +27,7 @@ class Node:
     report: NodeReport
     heard_at: float
     audible_since: float
-    analysed_at: float = 0.0  # heard_at, as of the last report that was not passed over
+    quiet_seconds: float = 0.0  # the pace that it was last told
     sequences: dict[str, int] = field(default_factory=dict)  # the last report of each agent there
     jobs_of: dict[str, Job] = field(default_factory=dict)  # by process id
 
@@ -42,8 +40,7 @@ class Fleet:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.labels: Mapping[str, str] = {}  # configured, for every job
-        self.lull_seconds = 0.0  # for which a node with no news may go unanalysed; see intake/lull.py
-        self.live_ranks = 0  # as of the last sweep
+        self.live_ranks = 0  # those that end still count until the next sweep
         self._nodes: dict[str, Node] = {}
         self.budget = Budget(Limits(), lambda kind, who, reason: None)
         self.thresholds = thresholds
@@ -64,8 +61,9 @@ class Fleet:
         yield from self._replaced
         yield from self._by_key.values()
 
-    def is_silent(self, node: str) -> bool:
-        return self._silence_seconds(node) > SILENT_SECONDS
+    def is_silent(self, name: str) -> bool:
+        node = self._nodes.get(name)
+        return node is None or self.clock() - node.heard_at > SILENT_SECONDS + node.quiet_seconds
 
     def is_lost(self, job: Job) -> bool:
         """Whether every node that it still has ranks on has been silent for minutes. A report undoes it."""
@@ -77,13 +75,8 @@ class Fleet:
         job = self._nodes[node].jobs_of.get(key) if node in self._nodes else None
         return (job, job.roster.live[key]) if job else None
 
-    def hear(self, name: str, age_seconds: float) -> None:
-        """Notes only that the node is there."""
-        if node := self._nodes.get(name):
-            node.heard_at = max(node.heard_at, self.clock() - max(0.0, age_seconds))
-
-    def ingest(self, report: NodeReport) -> set[Job]:
-        """Returns the jobs that the report was about."""
+    def ingest(self, report: NodeReport, quiet_seconds: float = 0.0) -> set[Job]:
+        """Returns the jobs that the report was about. The node's next report may take `quiet_seconds`."""
         now = self.clock()
         if report.leaving:
             self._agent_left(report)
@@ -98,7 +91,7 @@ class Fleet:
         if self.is_silent(report.node):
             node.audible_since = now
         node.report, node.sequences[report.agent_id] = report, report.sequence
-        node.analysed_at = node.heard_at = max(node.heard_at, made_at)
+        node.heard_at, node.quiet_seconds = max(node.heard_at, made_at), quiet_seconds
         cards = {card.uuid: card for card in report.cards.cards}
         jobs: dict[Job, list[Process]] = {}
         for rank in report.ranks:
@@ -128,7 +121,7 @@ class Fleet:
                 is_superseded = process.number is None and now - node.heard_at > LOST_SECONDS
                 if forgotten and self.is_lost(job):
                     self._give_up(job)
-                elif forgotten or is_superseded or node.analysed_at > last_chance:
+                elif forgotten or is_superseded or node.heard_at > last_chance:
                     node.jobs_of.pop(process_id).end_process(process_id, at)
             if forgotten:
                 del self._nodes[name]
@@ -142,7 +135,6 @@ class Fleet:
         )
         self.budget.recount((node.report for node in self._nodes.values()), self.jobs())
         self.live_ranks = sum(len(node.jobs_of) for node in self._nodes.values())
-        self.lull_seconds = lull_seconds(self.live_ranks)
 
     def _silence_seconds(self, node: str) -> float:
         return self.clock() - self._nodes[node].heard_at if node in self._nodes else math.inf
@@ -183,6 +175,7 @@ class Fleet:
             job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
             job.run_ids.add(rank.identity.run_id)
             job.ended_at = None
+            self.live_ranks += before is None
             node.jobs_of[process_id] = job
         process = job.roster.live[process_id]
         process.heard_at = made_at
@@ -220,12 +213,6 @@ class Fleet:
             if not job.roster.latest():
                 self._let_go({job})
         return process
-
-
-def lull_seconds(ranks: int) -> float:
-    """How long a node with no news may go unanalysed. A small fleet has time for every report."""
-    seconds = ranks / ANALYSED_RANKS_PER_SECOND
-    return min(seconds, LONGEST_LULL_SECONDS) if seconds > 1 else 0.0
 
 
 def _process_key(node: str, process_id: str) -> str:

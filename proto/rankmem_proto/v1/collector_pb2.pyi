@@ -31,7 +31,7 @@ OUTCOME_FATAL: Outcome
 OUTCOME_UNKNOWN: Outcome
 
 class CollectorMessage(_message.Message):
-    __slots__ = ("sequence", "risks")
+    __slots__ = ("sequence", "risks", "pace")
     class RisksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -41,9 +41,19 @@ class CollectorMessage(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_rank_pb2.Risk, _Mapping]] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     RISKS_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     risks: _containers.MessageMap[str, _rank_pb2.Risk]
-    def __init__(self, sequence: _Optional[int] = ..., risks: _Optional[_Mapping[str, _rank_pb2.Risk]] = ...) -> None: ...
+    pace: Pace
+    def __init__(self, sequence: _Optional[int] = ..., risks: _Optional[_Mapping[str, _rank_pb2.Risk]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("quiet_seconds", "news_seconds")
+    QUIET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NEWS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    quiet_seconds: int
+    news_seconds: int
+    def __init__(self, quiet_seconds: _Optional[int] = ..., news_seconds: _Optional[int] = ...) -> None: ...
 
 class NodeReport(_message.Message):
     __slots__ = ("node", "agent_id", "sequence", "monotonic_seconds", "at", "cards", "host", "ranks", "leaving", "refusals", "age_seconds", "jobs_only", "elsewhere")

@@ -1,22 +1,19 @@
-"""What was only in a report that a large fleet passed over must not mislead the analysis of the rest."""
+"""Reports that an agent has folded, at the slowest pace, must not mislead the analysis."""
 
 import pytest
 
-from rankmem_collector.ingest.lateness import Lateness
-from rankmem_collector.ingest.stream import Stream
-from rankmem_collector.metrics.health import Health
-from rankmem_collector.state.fleet import LONGEST_LULL_SECONDS, Fleet
+from rankmem_collector.state.fleet import Fleet
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_proto.v1.collector_pb2 import NodeReport
+from rankmem_proto.v1.collector_pb2 import NodeReport, Pace
+from support.folder import SLOWEST, Folder
 
 MIB, GIB = 1 << 20, 1 << 30
 
 
 class OneRank:
-    def __init__(self, lull_seconds=LONGEST_LULL_SECONDS):
+    def __init__(self, pace=SLOWEST):
         self.fleet = Fleet(Thresholds(), clock=lambda: 1000.0)
-        self.fleet.lull_seconds = lull_seconds
-        self._stream = Stream(self.fleet, Health(), Lateness())
+        self._folder = Folder(pace)
 
     def report(self, second, steps, *, peak, capacity=78 * GIB, **figures):
         report = NodeReport(node="n", sequence=second, monotonic_seconds=second, at=second)
@@ -30,9 +27,8 @@ class OneRank:
             "frees": second * 9000,
         }
         rank.cards.add(gpu_uuid="g", capacity_bytes=capacity, allocator=allocator | figures)
-        glance = self._stream.glance(data := report.SerializeToString())
-        if not (glance and self._stream.can_pass_over(glance)):
-            self._stream.analyse(data, glance)
+        if folded := self._folder.add(report):
+            self.fleet.ingest(folded)
 
     @property
     def job(self):
@@ -63,12 +59,12 @@ def slow_steps(step_seconds, seconds, growth_bytes=0, **fleet):
 
 
 @pytest.mark.parametrize("step_seconds", [2.8, 4.6, 6.9, 7.1, 13.7, 14.3, 27.5])
-def test_a_lull_that_beats_against_slow_steps_shows_no_leak(step_seconds):
+def test_a_pace_that_beats_against_slow_steps_shows_no_leak(step_seconds):
     assert slow_steps(step_seconds, 420) == []
 
 
 def test_nor_does_a_slow_forward_pass_that_a_restarted_collector_sees_first():
-    assert slow_steps(60, 200, lull_seconds=0) == []
+    assert slow_steps(60, 200, pace=Pace()) == []
 
 
 def test_a_peak_that_grows_over_slow_steps_is_still_warned_of():
