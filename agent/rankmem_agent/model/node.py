@@ -9,6 +9,7 @@ from rankmem_agent.model.kills import KillLedger
 from rankmem_agent.model.placement import CardIndex, Placement, place, scene_of
 from rankmem_agent.model.rank import RankState
 from rankmem_agent.model.unlisted import UnlistedMemory
+from rankmem_core.forecast.samples import Source
 from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankCard
 from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
@@ -85,7 +86,7 @@ class NodeModel:
         if self._cards.state != machine_pb2.NVML_STATE_OK:
             self._foreign_pids = ForeignPids()  # the next driver may number them otherwise
             return
-        probed = [rank for rank in self._ranks.values() if rank.pid and not rank.unprobed]
+        probed = [rank for rank in self._ranks.values() if rank.pid and rank.source is Source.PROBE]
         moving = _moving(self._ranks, observation.after_cards)
         if observation.in_pid_namespace:
             self._foreign_pids.translate(self._cards.cards, probed, self._processes, moving)
@@ -107,7 +108,7 @@ class NodeModel:
         """Processes that compute on a card and belong to no probed job become ranks known from NVML alone."""
         if self._cards.state != machine_pb2.NVML_STATE_OK:
             return
-        probed = _by_pid(rank for rank in self._ranks.values() if not rank.unprobed)
+        probed = _by_pid(rank for rank in self._ranks.values() if rank.source is Source.PROBE)
         strangers = {
             f"{process.uid}-{pid}-{process.started_at:.0f}": process
             for pid in sorted(cards.held_by.keys() - probed.keys())
@@ -117,14 +118,14 @@ class NodeModel:
         }
         self._strangers_since = {key: self._strangers_since.get(key, now) for key in strangers}
         for key, rank in self._ranks.items():
-            if rank.unprobed and key not in strangers:
+            if rank.source is Source.NVML and key not in strangers:
                 rank.exit = Exit()
         for key, process in strangers.items():
             if key not in self._ranks and now - self._strangers_since[key] >= PROBE_GRACE_SECONDS:
                 identity = Identity(process_id=key, program=process.command.split(" ")[-1])
                 identity.MergeFrom(process.identity)
                 peer = Peer(pid=process.pid, uid=process.uid, user=process.user)
-                self._ranks[key] = RankState(identity, peer, unprobed=True)
+                self._ranks[key] = RankState(identity, peer, source=Source.NVML)
 
     def _look_into_deaths(self, observation: Observation) -> None:
         self._kills.update(observation.oom_kills, observation.monotonic_seconds)
@@ -188,7 +189,7 @@ class NodeModel:
             uid=rank.uid,
             user=rank.user,
             pid=rank.pid or None,
-            unprobed=rank.unprobed,
+            unprobed=rank.source is Source.NVML,
             steps=rank.unreported_steps,
             written_bytes=rank.written_bytes,
             graph_replays=rank.graph_replays,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rankmem_agent.model.allocator import AllocatorState
 from rankmem_agent.model.kills import NODE_COUNTER, KillLedger
 from rankmem_agent.model.outcomes import Outcomes
+from rankmem_core.forecast.samples import Source
 from rankmem_proto.v1 import collector_pb2
 from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.observation_pb2 import Peer, RankEvent
@@ -16,11 +17,11 @@ CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 
 
 class RankState:
-    def __init__(self, identity: Identity, peer: Peer, *, unprobed: bool = False) -> None:
+    def __init__(self, identity: Identity, peer: Peer, *, source: Source = Source.PROBE) -> None:
         self.identity = _with_plain_job_id(identity)
         self.pid, self.user = peer.pid, peer.user  # the PID is 0 where it could not be proven
         self.uid = peer.uid if peer.HasField("uid") else None
-        self.unprobed = unprobed
+        self.source = source
         self.allocators: dict[int, AllocatorState] = {}
         self.outcomes = Outcomes()
         self.unreported_steps: int | None = None
@@ -75,7 +76,7 @@ class RankState:
         death = Oom(id=f"{self.identity.process_id}-killed", at=at, steps=self._steps)
         # With no probe even a success looks like vanishing, so a kill somewhere on the node is too little to go by.
         own_counters = [name for name in self.kill_counters[:1] if name != NODE_COUNTER]
-        if kills.claim(own_counters if self.unprobed else self.kill_counters):
+        if kills.claim(own_counters if self.source is Source.NVML else self.kill_counters):
             self.outcomes.killed(death, collector_pb2.KILL_BY_OOM_KILLER)
         elif self.exit.HasField("status") and not self._said_goodbye:
             self.outcomes.killed(death, collector_pb2.KILL_UNEXPLAINED)

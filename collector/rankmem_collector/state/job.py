@@ -11,6 +11,7 @@ from rankmem_core.alerts.hysteresis import JobAlerts
 from rankmem_core.alerts.rules.context import JobContext
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.clocks import Instant, JobClock
+from rankmem_core.forecast.samples import Source
 from rankmem_core.oom.log import Oom, OomLog, out_of_memory
 from rankmem_core.oom.post_mortem import examine
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
@@ -104,7 +105,7 @@ class Job:
         process = self.roster.live[process_id]
         self.roster.end(process_id)
         self.ooms.process_gone(process.track)
-        if process.number is not None and not process.track.unprobed:
+        if process.number is not None and process.track.source is Source.PROBE:
             self.ooms.rank_ended(process.track, process.track.exit_status)
         if not self.roster.live:
             self.ended_at = at

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 
 from rankmem_collector.state import decode, oom_contexts
+from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.oom.breakdown import Census
 from rankmem_core.oom.log import Oom
@@ -17,7 +18,8 @@ class Process:
     def __init__(self, report: NodeReport, rank: RankReport) -> None:
         self.identity = Identity()
         self.pid: int | None = decode.known(rank, "pid")
-        self.track = RankTrack(report.node, report.monotonic_seconds, report.monotonic_seconds, unprobed=rank.unprobed)
+        source = Source.NVML if rank.unprobed else Source.PROBE
+        self.track = RankTrack(report.node, report.monotonic_seconds, report.monotonic_seconds, source=source)
         self.number: int | None = None  # None: it is no rank, though it has the probe
         self.heard_at = 0.0
         self.census: Census | None = None  # from after its first steps
@@ -32,7 +34,8 @@ class Process:
     @property
     def is_idle(self) -> bool:
         track = self.track
-        return not (track.unprobed or track.steps or any(card.latest.allocator for card in track.cards.values()))
+        has_worked = track.steps or any(card.latest.allocator for card in track.cards.values())
+        return track.source is Source.PROBE and not has_worked
 
     @property
     def latest_census(self) -> Census | None:
@@ -78,7 +81,7 @@ class Process:
         if rank.HasField("steps"):
             track.steps = rank.steps
         # A dead process holds no card, and its last figures are the ones to keep.
-        if rank.HasField("steps") or (rank.unprobed and not rank.HasField("exit")):
+        if rank.HasField("steps") or (track.source is Source.NVML and not rank.HasField("exit")):
             self._update_cards(report, rank, cards)
         track.given_cards = bool(cards) and not rank.identity.cards_hidden
         track.note_progress(rank.written_bytes, rank.graph_replays)

@@ -4,6 +4,7 @@ import itertools
 import math
 
 from rankmem_collector.state.process import Process
+from rankmem_core.forecast.samples import Source
 
 REPLACED_SECONDS = 15.0  # a process that is this silent while its rank reports from another node was restarted there
 
@@ -30,7 +31,7 @@ class Roster:
     def changed(self, process: Process) -> None:
         """It is new, or something that it is numbered by has changed."""
         rank = process.claimed_rank
-        is_plain = self._is_plain and not process.track.unprobed and process.number in (None, rank)
+        is_plain = self._is_plain and process.track.source is Source.PROBE and process.number in (None, rank)
         if self._stale or not is_plain or rank is None or self._taken.setdefault(rank, process) is not process:
             self._stale = True
             return
@@ -92,22 +93,24 @@ class Roster:
             numbers = itertools.chain((wish for wish in wishes if wish is not None), itertools.count(first_spare))
             number = next(number for number in numbers if number >= first_spare and number not in taken)
             taken[number] = process
-            _assign(process, number, has_peers=process.track.unprobed)
+            _assign(process, number, has_peers=process.track.source is Source.NVML)
         self._taken, self._first_live = taken, None
         known = (*self._ended.values(), *self._tightest_ended.values(), *self.live.values())
         self._is_plain = (
-            not unplaced and len(taken) == len(self.live) and not any(each.track.unprobed for each in known)
+            not unplaced
+            and len(taken) == len(self.live)
+            and not any(each.track.source is Source.NVML for each in known)
         )
 
     def _contenders(self) -> list[Process]:
         """The live processes, less those whose rank is better known through another."""
         known = [*self._ended.values(), *self.live.values()]
-        probed = {(each.track.node, each.pid) for each in known if not each.track.unprobed}
+        probed = {(each.track.node, each.pid) for each in known if each.track.source is Source.PROBE}
         last_heard = {each.claimed_rank: each for each in sorted(known, key=lambda each: each.heard_at)}
 
         def is_double(process: Process) -> bool:
             """NVML shows a probed process too: before its probe connects, and to any other agent on the node."""
-            return process.track.unprobed and (process.track.node, process.pid) in probed
+            return process.track.source is Source.NVML and (process.track.node, process.pid) in probed
 
         for ended in (self._ended, self._tightest_ended):
             for number in [number for number, each in ended.items() if is_double(each)]:
@@ -143,7 +146,7 @@ def _is_helper(process: Process, rank: Process) -> bool:
 def _card_index(process: Process) -> int | None:
     """With no launcher to ask, a process known from NVML alone is best numbered as nvidia-smi shows it."""
     card = process.track.tightest
-    return card.gpu_index if card is not None and process.track.unprobed else None
+    return card.gpu_index if card is not None and process.track.source is Source.NVML else None
 
 
 def _room(process: Process) -> tuple[float, bool, int]:

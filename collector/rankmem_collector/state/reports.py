@@ -8,6 +8,7 @@ from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
 from rankmem_core.alerts.hysteresis import Alert
 from rankmem_core.alerts.risk import risks
+from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack
 from rankmem_core.oom.breakdown import Census
 from rankmem_core.oom.log import Aftermath, Oom, headline
@@ -56,8 +57,8 @@ def rank_document(process: Process, job: Job, fleet: Fleet) -> Document:
         "state": "ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
         "exit_status": track.exit_status,
         "last_exit_status": job.roster.last_exit_status(process),
-        "probed": not track.unprobed,
-        "hook_faults": None if track.unprobed else [asdict(fault) for fault in process.hook_faults],
+        "probed": track.source is Source.PROBE,
+        "hook_faults": None if track.source is Source.NVML else [asdict(fault) for fault in process.hook_faults],
         "pp_stage": track.stage,
         "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
         "steps": track.steps,

@@ -4,6 +4,14 @@ Nothing changes a sample, but the classes are not frozen, because a frozen datac
 """
 
 from dataclasses import dataclass
+from enum import Enum
+
+
+class Source(Enum):
+    """Where a rank's samples come from."""
+
+    PROBE = "probe"
+    NVML = "nvml"  # alone, so it has no allocator figures and no steps
 
 
 @dataclass(slots=True)

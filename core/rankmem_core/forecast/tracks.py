@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from rankmem_core.forecast.activity import Activity
 from rankmem_core.forecast.peak import RecentPeak
 from rankmem_core.forecast.rank_trends import WARM_UP_STEPS, CardTrends, HostTrends
-from rankmem_core.forecast.samples import CardSample, HostSample
+from rankmem_core.forecast.samples import CardSample, HostSample, Source
 from rankmem_core.forecast.time_left import Forecast
 from rankmem_core.forecast.trend import Trend
 
@@ -110,7 +110,7 @@ class RankTrack:
     cards: dict[str, CardTrack] = field(default_factory=dict)
     host: HostSample | None = None
     host_trends: HostTrends = field(default_factory=HostTrends)
-    unprobed: bool = False
+    source: Source = Source.PROBE
     given_cards: bool = False  # its node has GPUs, and they are not hidden from it
     ended: bool = False
     exit_status: int | None = None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankmem_core.forecast.samples import CardSample, Neighbour
+from rankmem_core.forecast.samples import CardSample, Neighbour, Source
 from support.synthetic import CARD, GIB, MIB, Trainer, conditions, steady, track, watch
 
 
@@ -68,7 +68,7 @@ def test_a_rank_that_is_still_loading_is_not_compared():
 )
 def test_a_job_with_no_probe_is_compared_on_nvml_and_never_warns(used_mib, fullest):
     samples = (CardSample(60.0, total_bytes=CARD, process_bytes=mib * MIB) for mib in used_mib)
-    found = conditions([track(rank, sample, unprobed=True, steps=None) for rank, sample in enumerate(samples)])
+    found = conditions([track(rank, sample, source=Source.NVML, steps=None) for rank, sample in enumerate(samples)])
     assert {name: (each.rank, each.severity) for name, each in found.items()} == (
         {} if fullest is None else {"RankImbalance": (fullest, "info")}
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rankmem_core.alerts.hysteresis import Condition
 from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.alerts.thresholds import Thresholds
+from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import RankTrack
 from rankmem_core.wording import count, duration, size
 
@@ -43,9 +44,9 @@ def job_stalled(job: JobContext) -> Iterator[Condition]:
 
 
 def _holds_memory(rank: RankTrack) -> bool:
-    return rank.unprobed or any(card.need_bytes for card in rank.cards.values())
+    return rank.source is Source.NVML or any(card.need_bytes for card in rank.cards.values())
 
 
 def _is_idle(rank: RankTrack, limits: Thresholds) -> bool:
     patience = max(limits.stall_seconds, limits.stall_pauses * rank.activity.longest_pause_seconds)
-    return not rank.unprobed and rank.seconds - rank.activity.seconds >= patience
+    return rank.source is Source.PROBE and rank.seconds - rank.activity.seconds >= patience

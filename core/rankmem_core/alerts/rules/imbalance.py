@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rankmem_core.alerts.hysteresis import Condition
 from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.alerts.skew import stands_out
+from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.wording import count, size
 
@@ -103,12 +104,12 @@ def _describe_headroom(card: CardTrack) -> str:
 def _rank_imbalance(spread: Spread) -> Condition:
     fullest, peers = spread.fullest, len(spread.members) - 1
     summary = (
-        f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.unprobed else 'needs'} "
+        f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.source is Source.NVML else 'needs'} "
         f"{size(fullest.need_bytes)}{_describe_headroom(fullest.card)}: {size(spread.gap_bytes)} more than "
         f"rank {spread.emptiest.rank.rank}{f', the emptiest of its {peers} peers' if peers > 1 else ''}."
         f"{_describe_axis(spread)}"
     )
-    if fullest.rank.unprobed:
+    if fullest.rank.source is Source.NVML:
         summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
     # Only ever info: one long batch can leave a rank tight and ahead of its peers. OomRisk warns if it will run out.
     return condition_for("RankImbalance", "info", fullest.rank, fullest.card, summary)
