@@ -1,22 +1,25 @@
 """What the agent and its children cost a node with 8 GPUs and 8 ranks, beside nvitop-exporter.
 
 Both look once a second, at the same ranks, over the same seconds. The agent's figure includes sending its reports,
-so the peer's includes a scrape every 15 s. Two more rows leave the scrape out, and never let memory stand still.
+so the peer's includes a scrape every 15 s. More rows leave the scrape out, never let memory stand still, and watch a
+pipeline that torchrun launched.
 """
 
+import contextlib
 import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import ROOT, peers
 from benchmarks.machine import MIB, cpu_seconds, memory_bytes, simulated_host
 from benchmarks.table import Row, spread
 from support.host import PYTHON, Host, Started
 from support.waiting import wait_for
 
 JOB = Path(__file__).with_name("jobs") / "eight_ranks.py"
+PIPELINE = ROOT / "tests/jobs/pipeline.py"
 PART = "Agent (simulated)"
 RANKS = 8
 PEER, PEER_PORT = "nvitop-exporter", 5050
@@ -27,30 +30,45 @@ SCRAPE_SECONDS = 15
 def measure(quick: bool) -> Iterator[Row]:
     rounds, other_rounds, seconds = (1, 1, 0.3) if quick else (5, 2, SCRAPE_SECONDS)
     no_peer = "no peer in a quick run" if quick else peers.obstacle()
-    with simulated_host() as host:
-        collector = host.collector()
-        monitors = [host.agent(collector)]
-        restless = host.folder / "restless"
-        job = host.start(PYTHON, JOB, restless, env={"RANKMEM_ATTACH": "1"})
-        wait_for(lambda: len(collector.series("rankmem_rank_headroom_bytes")) == RANKS, lambda: f"ranks: {job.output}")
-        if not no_peer:
-            monitors.append(_start_peer(host))
-            time.sleep(SETTLING_SECONDS)
+    with _watching(JOB, "restless", with_peer=not no_peer) as (host, monitors):
         scraped, pss_mib, rss_mib = [], [], []
         for _ in range(rounds):
             scraped.append(_cpu_ms(host, monitors, seconds, scrape=True))
             pss_mib.append([memory_bytes(monitor.pid, "pss") / MIB for monitor in monitors])
             rss_mib.append([memory_bytes(monitor.pid, "rss") / MIB for monitor in monitors])
         unscraped = [_cpu_ms(host, monitors, seconds, scrape=False) for _ in range(other_rounds)]
-        restless.touch()
+        (host.folder / "restless").touch()
         moving = [_cpu_ms(host, monitors, seconds, scrape=True) for _ in range(other_rounds)]
-        assert job.poll() is None, job.output
     yield _cpu_row("CPU each second", scraped, no_peer)
+    if not quick:
+        torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "8")
+        with _watching(*torchrun, PIPELINE, "--steps", "100000", with_peer=not no_peer) as (host, monitors):
+            pipeline = [_cpu_ms(host, monitors, seconds, scrape=True) for _ in range(rounds)]
+        yield _cpu_row("The same, beside a pipeline of 8 stages", pipeline, no_peer)
     yield _with_no_target(_cpu_row("The same, if the peer is never scraped", unscraped, no_peer))
     yield _with_no_target(_cpu_row("The same, if every rank's reserved memory always moves", moving, no_peer))
     yield _memory_row("Memory (PSS)", pss_mib, no_peer)
     # PSS shares the libraries with the collector and the ranks, and so flatters both monitors.
     yield _with_no_target(_memory_row("Memory (RSS)", rss_mib, no_peer))
+
+
+@contextlib.contextmanager
+def _watching(*arguments: object, with_peer: bool) -> Iterator[tuple[Host, list[Started]]]:
+    """Runs Python with those arguments, and yields the agent and its peer once every rank is training."""
+    with simulated_host() as host:
+        collector = host.collector()
+        monitors = [host.agent(collector)]
+        job = host.start(PYTHON, *arguments, env={"RANKMEM_ATTACH": "1"}, cwd=host.folder)
+
+        def training() -> int:
+            return sum(steps.value >= 2 for steps in collector.series("rankmem_rank_steps_total"))
+
+        wait_for(lambda: training() == RANKS, lambda: f"ranks: {job.output}", seconds=300)
+        if with_peer:
+            monitors.append(_start_peer(host))
+            time.sleep(SETTLING_SECONDS)
+        yield host, monitors
+        assert job.poll() is None, job.output
 
 
 def _start_peer(host: Host) -> Started:
