@@ -13,7 +13,7 @@ SPILL_BYTES = 1 << 30  # with less than this free, what torch has beyond the car
 
 @dataclass(frozen=True)
 class _Reading:
-    """NVML's side. It goes with `reserved` only as far as the next sample shows that this stood still."""
+    """What NVML showed. It is compared with `reserved` once the next sample shows how far that moved meanwhile."""
 
     sample: Allocator  # the last before it
     process_bytes: int | None
@@ -64,7 +64,7 @@ class AllocatorState:
             self._confirm(self.latest)
 
     def assume_capacity(self, card: Card, holder: Holder | None) -> None:
-        """Until the two sides have been matched: all that others do not hold, which is too much by a context."""
+        """Until NVML and torch have been matched, capacity is all that others do not hold: too much by a context."""
         if self.capacity_bytes is None and card.HasField("free_bytes"):
             others_bytes = sum(each.used_bytes or each.reserved_bytes for each in card.holders if each is not holder)
             others_bytes += 0 if card.numa_node else card.unowned_bytes
@@ -118,7 +118,7 @@ class AllocatorState:
             self.capacity_bytes = most_bytes
 
     def _follow_unmapped(self, seen: _Reading, low_bytes: int, high_bytes: int) -> None:
-        """The one sign is a process that holds less than torch has reserved. Its non-torch bytes are taken to stay."""
+        """Unmapped pages show as a process that holds less than torch has reserved, its non-torch bytes unchanged."""
         if seen.most_bytes is None or seen.most_bytes >= high_bytes:
             self.unmapped_bytes = 0
             return

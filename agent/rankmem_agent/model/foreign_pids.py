@@ -14,14 +14,14 @@ from rankmem_proto.v1.observation_pb2 import HostProcess
 
 @dataclass
 class _Search:
-    """For one rank's PID on the host."""
+    """The search for one rank's PID on the host."""
 
     first_reading: int
     pid: int | None = None
-    is_settled: bool = False  # it was chosen while the rank's memory stood still
+    is_settled: bool = False  # `pid` was chosen while the rank's memory stood still
     evidence: Counter[int] = field(default_factory=Counter)  # how often each PID's bytes moved with `reserved`
-    reserved_bytes: int = 0  # at the last reading when it stood still,
-    held_bytes: dict[int, int] = field(default_factory=dict)  # and what each PID held then
+    reserved_bytes: int = 0  # at the last reading when the rank's memory stood still
+    held_bytes: dict[int, int] = field(default_factory=dict)  # what each PID held at that reading
 
     def compare(self, reserved_bytes: int, held_bytes: dict[int, int]) -> None:
         if moved_bytes := reserved_bytes - self.reserved_bytes:
@@ -35,7 +35,7 @@ class _Search:
 class ForeignPids:
     def __init__(self) -> None:
         self.are_local = False  # NVML has been seen to number the ranks as the agent does
-        self.are_foreign = False  # at the last reading it did not, and a driver that gives the host's PIDs hides none
+        self.are_foreign = False  # NVML last gave the host's PIDs, and such a driver hides no process
         self._reading = 0
         self._first_listed: dict[int, int] = {}
         self._searches: dict[RankState, _Search] = {}
@@ -83,7 +83,7 @@ class ForeignPids:
                 wishes[rank] = self._candidates(rank, search, index, held_bytes)
 
         def turn(rank: RankState) -> tuple[bool, int, bool, int, int]:
-            """The surest first. Then the smallest takes the smallest that fits, which leaves the others theirs."""
+            """The surest rank chooses first, then the smallest, which leaves the larger PIDs to the larger ranks."""
             search = self._searches[rank]
             evidence = max((search.evidence[pid] for pid in wishes[rank]), default=0)
             return not rank.allocators, -max(0, evidence), not search.is_settled, _reserved_bytes(rank), rank.pid
@@ -101,9 +101,9 @@ class ForeignPids:
         return owners
 
     def _candidates(self, rank: RankState, search: _Search, index: CardIndex, held_bytes: dict[int, int]) -> list[int]:
-        """The likeliest first."""
+        """The PIDs that the rank could be, the likeliest first."""
         is_older = {pid: self._first_listed[pid] < search.first_reading for pid in held_bytes}
-        if not rank.allocators:  # so it has bare contexts at most
+        if not rank.allocators:  # such a rank has bare contexts at most
             return sorted(
                 pid
                 for pid, held in index.held_by.items()

@@ -18,7 +18,7 @@ class KillLedger:
             if (fresh := number - self._counts.get(name, number)) > 0:
                 self._unclaimed.setdefault(name, []).extend([now] * min(fresh, UNCLAIMED_LIMIT))
         self._counts = dict(counts)
-        # By the last look and not this one: a death in between is heard of only now, however long the gap was.
+        # Kills expire by the time of the last reading, since a death after it is heard of only now.
         since, self._looked_at = self._looked_at - DYING_SECONDS, now
         recent = {name: [at for at in times if at > since] for name, times in self._unclaimed.items()}
         self._unclaimed = {name: times for name, times in recent.items() if times}

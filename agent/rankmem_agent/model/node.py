@@ -41,7 +41,7 @@ class NodeModel:
             host=observation.host,
             refusals=observation.refusals,
         )
-        # Replaced, and never written over: a message frees nothing that it has held until it goes itself.
+        # Replaced, not updated: a protobuf message frees no memory until it is dropped.
         self._cards = report.cards
         self._processes = {process.pid: process for process in observation.processes}
 
@@ -231,7 +231,7 @@ class NodeModel:
         # A rank that is not among the holders is in another PID namespace, and one of the "others" may be itself.
         if own is not None:
             for name, size_bytes in shares.items():
-                # From part of a list, a sum is only the least that is held. That can raise an alert, but 0 is no news.
+                # The sum of a partial list is a lower bound. That can raise an alert, but 0 means nothing.
                 if size_bytes or _is_accounted_for(card):
                     setattr(rank_card, name, size_bytes)
 

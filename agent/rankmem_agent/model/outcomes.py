@@ -20,7 +20,7 @@ class Outcomes:
 
     def raised(self, oom: Oom) -> None:
         if self._last is None or self._last.oom.id != oom.id:
-            self._settle(collector_pb2.OUTCOME_CAUGHT)  # it lived to fail again
+            self._settle(collector_pb2.OUTCOME_CAUGHT)  # the rank lived to have another OOM
             self._last = self._changed[oom.id] = OomEvent(oom=oom, outcome=collector_pb2.OUTCOME_PENDING)
         else:
             if oom.HasField("census") and not self._last.oom.HasField("census"):
@@ -46,7 +46,7 @@ class Outcomes:
             self._settle(collector_pb2.OUTCOME_CAUGHT)
         elif status is None and (said_goodbye or self._is_handled):
             self._settle(collector_pb2.OUTCOME_UNKNOWN)
-        else:  # it failed, or vanished with the OOM still in hand
+        else:  # the rank failed, or vanished while it was handling the OOM
             self._settle(collector_pb2.OUTCOME_FATAL)
 
     def killed(self, oom: Oom, kill: collector_pb2.Kill) -> None:

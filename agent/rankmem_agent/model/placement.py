@@ -94,7 +94,7 @@ def suggested_cards(rank: RankState, cards: CardIndex) -> dict[int, str]:
 
 
 def scene_of(oom: Oom, placements: Sequence[Placement], cards: Sequence[Card]) -> Placement | None:
-    """The card of an OOM. A library's error names none, so of those that it could be, it is the fullest."""
+    """The card of an OOM. A library's error names none, so the fullest of the candidates is taken."""
     if oom.HasField("device"):
         return next(
             (each for each in placements if each.allocator and each.allocator.latest.device == oom.device), None

@@ -16,7 +16,7 @@ class UnlistedMemory:
         self._baseline_bytes: dict[str, int] = {}  # in use before any rank came, and ever since
 
     def check_sum(self, card: Card, *, has_moving_rank: bool) -> None:
-        """Memory that is freed and taken again while processes are listed shows only in that the list adds up anew."""
+        """Marks a reading as changing if the gap between its list and its total is new: memory moved meanwhile."""
         gap_bytes = card.used_bytes - sum(holder.used_bytes for holder in card.holders)
         last_bytes, self._gap_bytes[card.uuid] = self._gap_bytes.get(card.uuid, 0), gap_bytes
         if has_moving_rank and any(holder.used_bytes for holder in card.holders):

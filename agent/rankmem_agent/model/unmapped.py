@@ -9,7 +9,7 @@ def mapped_only(sample: Allocator, now_bytes: int, most_bytes: int) -> Allocator
     shown.CopyFrom(sample)
     shown.allocated_bytes = max(0, sample.allocated_bytes - now_bytes)
     shown.reserved_bytes = max(0, sample.reserved_bytes - now_bytes)
-    # When in the span an extreme came is not known. Too low is harmless, and too high can be more than the card has.
+    # A peak may be from before or after the unmapping. Err low, since too high can be more than the card has.
     for name in ("new_peak_bytes", "high_bytes"):
         if sample.HasField(name):
             setattr(shown, name, max(shown.allocated_bytes, getattr(sample, name) - most_bytes))

@@ -21,7 +21,7 @@ CLOSING_SECONDS = 3.0
 
 class Receipts(NamedTuple):
     collectors: frozenset[str] = frozenset()  # that have taken the report for good
-    jobs: frozenset[str] = frozenset()  # whose events in it one of those has had
+    jobs: frozenset[str] = frozenset()  # whose events in the report one of those collectors has had
 
 
 class Spool:

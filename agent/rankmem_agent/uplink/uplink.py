@@ -1,4 +1,4 @@
-"""The agent's way to its collectors: a link to each, one backlog, and one voice towards the ranks."""
+"""The agent's way to its collectors: a link to each, one backlog, and one warning for each rank."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from rankmem_proto.v1.rank_pb2 import Risk
 
 log = logging.getLogger(__name__)
 
-LOOK_UP_SECONDS, ANXIOUS_LOOK_UP_SECONDS = 30.0, 3.0  # the second while some collector is down
+LOOK_UP_SECONDS, OUTAGE_LOOK_UP_SECONDS = 30.0, 3.0
 
 
 class Uplink:
@@ -51,9 +51,9 @@ class Uplink:
         try:
             while True:
                 self._follow(await in_own_thread(self._directory.members))
-                await asyncio.sleep(ANXIOUS_LOOK_UP_SECONDS)
+                await asyncio.sleep(OUTAGE_LOOK_UP_SECONDS)
                 one_is_down = self._until(lambda: any(link.is_down for link, _ in self._links.values()))
-                await at_most(LOOK_UP_SECONDS - ANXIOUS_LOOK_UP_SECONDS, one_is_down)
+                await at_most(LOOK_UP_SECONDS - OUTAGE_LOOK_UP_SECONDS, one_is_down)
         finally:
             tasks = [task for _, task in self._links.values()]
             for task in tasks:

@@ -54,7 +54,7 @@ class Fleet:
 
     @property
     def nodes(self) -> dict[str, Node]:
-        """Those whose own series are this collector's. It hears of the others only for their jobs."""
+        """The nodes whose series this collector exports. It hears of the others only for their jobs."""
         return {name: node for name, node in self._nodes.items() if not node.report.jobs_only}
 
     def jobs(self) -> Iterator[Job]:
@@ -140,7 +140,7 @@ class Fleet:
         return self.clock() - self._nodes[node].heard_at if node in self._nodes else math.inf
 
     def _give_up(self, job: Job) -> None:
-        """Nothing says that it ended, so history keeps it as it last was."""
+        """Forgets a lost job. Nothing says that it ended, so history keeps it as it last was."""
         for process_id, process in job.roster.live.items():
             del self._nodes[process.track.node].jobs_of[process_id]
         self._let_go({job})
@@ -179,7 +179,7 @@ class Fleet:
             node.jobs_of[process_id] = job
         process = job.roster.live[process_id]
         process.heard_at = made_at
-        # However late an OOM comes it pages, unless a replica has seen to that: then the two alerts end together.
+        # A late OOM counts as new, so that it pages. If a replica has paged for it, the two alerts end together.
         job.heard_at = self.clock() if rank.ooms and not rank.announced else made_at
         if process.update(report, rank, cards) or before is not job:
             job.roster.changed(process)

@@ -82,7 +82,7 @@ class Job:
     def _add_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> Oom:
         track = process.track
         self.ooms.clocks.note(Instant(track.node, track.seconds), self.heard_at)
-        # The rank and its agent read one wall clock, so however that is set, it tells the OOM's age.
+        # The rank and its agent share a wall clock, so the OOM's age is right even if that clock is wrong.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
         case, card = oom_contexts.case_of(event, rank, track, process.census), oom_contexts.card_of(event, track)
         oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, case, examine(case))

@@ -18,7 +18,7 @@ class Roster:
         self._ended: dict[int, Process] = {}  # for each rank, the latest of its processes to end,
         self._tightest_ended: dict[int, Process] = {}  # and the one that came nearest to running out
         self._stale = False
-        # Each live process has a probe and a rank of its own. Then one can come or go with no look at the thousands.
+        # Each live process has a probe and a rank of its own, so one can come or go without renumbering the rest.
         self._is_plain = True
 
     @property
@@ -29,7 +29,7 @@ class Roster:
         return self._first_live
 
     def changed(self, process: Process) -> None:
-        """It is new, or something that it is numbered by has changed."""
+        """Notes that a process is new, or that something which decides its rank has changed."""
         rank = process.claimed_rank
         is_plain = self._is_plain and process.track.source is Source.PROBE and process.number in (None, rank)
         if self._stale or not is_plain or rank is None or self._taken.setdefault(rank, process) is not process:
@@ -66,7 +66,7 @@ class Roster:
         return self._with_live(self._tightest_ended)
 
     def last_exit_status(self, process: Process) -> int | None:
-        """Of the last process of that one's rank, which after a restart may be another."""
+        """Of the rank's last process, which after a restart is not the given one."""
         return self._ended.get(process.track.rank, process).track.exit_status if process.track.ended else None
 
     def settle(self) -> None:
@@ -138,7 +138,7 @@ def _assign(process: Process, number: int, *, has_peers: bool) -> None:
 
 
 def _is_helper(process: Process, rank: Process) -> bool:
-    """It inherited the rank's number and outlived it, so its exit status says nothing of the job."""
+    """A helper inherits the rank's number and may outlive it. Its exit status says nothing of the job."""
     ran_beside = process.track.node == rank.track.node and process.track.first_seconds <= rank.track.seconds
     return ran_beside and process.is_idle and not rank.is_idle
 
