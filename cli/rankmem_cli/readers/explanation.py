@@ -9,8 +9,9 @@ from rankmem_cli.readers.oom_message import with_processes
 from rankmem_cli.readers.reading import Reading
 from rankmem_cli.readers.smi_sample import SmiSample, fullest
 from rankmem_core.alerts.findings import CardUse, Finding, ProcessUse, find
-from rankmem_core.oom.diagnosis import Diagnosis, diagnose, diagnose_kill
-from rankmem_core.oom.figures import OomFigures, OtherProcess
+from rankmem_core.oom.causes import Cause
+from rankmem_core.oom.context import OomContext, OtherProcess
+from rankmem_core.oom.diagnosis import Diagnosis, diagnose
 from rankmem_core.wording import count
 
 _SAME_WITHIN = 0.05  # of the card
@@ -51,23 +52,23 @@ def explain_readings(readings: Sequence[Reading]) -> Explanation:
 
 def _diagnose_events(events: list[OomEvent], logs: list[OomLog], sample: SmiSample) -> tuple[OomEvent, Diagnosis]:
     root_cause = next((log.root_cause_rank for log in logs if log.root_cause_rank is not None), None)
-    causes = [diagnose(event.figures).cause for event in events]
+    causes = [diagnose(event.context).cause for event in events]
 
     def priority(place: int) -> tuple[bool, ...]:
         """The first failure that ended the job and has figures to go by."""
         event = events[place]
         is_root_cause = root_cause is not None and event.rank == root_cause
-        return event.is_warning, causes[place] == "unknown", event.figures.total_bytes is None, not is_root_cause
+        return event.is_warning, causes[place] == Cause.UNKNOWN, event.context.total_bytes is None, not is_root_cause
 
     chosen = min(range(len(events)), key=priority)
     event = events[chosen]
     if event.is_warning and any(log.host_kill for log in logs):
-        return event, diagnose_kill(by_oom_killer=True, setup=event.setup)
+        return event, diagnose(OomContext(kill="oom_killer", in_use=event.context.in_use))
     figures = _with_sample(event, sample)
-    in_use = event.setup.in_use.union(*(log.setup.in_use for log in logs))
-    diagnosis = diagnose(figures, replace(event.setup, in_use=in_use))
+    in_use = event.context.in_use.union(*(log.setup.in_use for log in logs))
+    diagnosis = diagnose(replace(figures, in_use=in_use))
     evidence, unknowns = list(diagnosis.evidence), list(diagnosis.unknowns)
-    if figures != event.figures:
+    if figures != event.context:
         evidence.append("The processes come from nvidia-smi, whose figures for this card agree with the message's.")
     ranks = sorted({one.rank for one in events if one.rank is not None})
     if len(ranks) > 1:
@@ -78,23 +79,23 @@ def _diagnose_events(events: list[OomEvent], logs: list[OomLog], sample: SmiSamp
     elif len(ranks) > 1:
         unknowns.append("Which rank failed first: lines are not always printed in the order of events.")
     for cause, number in Counter(causes).items():
-        if cause not in (causes[chosen], "unknown"):
+        if cause not in (causes[chosen], Cause.UNKNOWN):
             evidence.append(f"{count(number, 'other message points', 'other messages point')} to {cause}.")
     if event.is_warning:
         evidence.append("It was logged as a warning, so the job may have caught it and gone on.")
-    if any(log.host_kill for log in logs) and diagnosis.cause != "host_oom":
+    if any(log.host_kill for log in logs) and diagnosis.cause != Cause.HOST_OOM:
         evidence.append("The host's OOM killer also ended a process.")
     return event, replace(diagnosis, evidence=tuple(evidence), unknowns=tuple(unknowns))
 
 
-def _with_sample(event: OomEvent, sample: SmiSample) -> OomFigures:
+def _with_sample(event: OomEvent, sample: SmiSample) -> OomContext:
     """Names the processes behind a message that names none, if nvidia-smi shows the card in the same state."""
-    figures = event.figures
+    figures = event.context
     total, outside = figures.total_bytes, figures.outside_bytes
     if not total or outside is None or figures.others or figures.process_bytes is not None:
         return figures
     # A job numbers its cards in its own way, so the figures have to agree as well.
-    cards = [card for card in sample.cards if card.index == event.device or len(sample.cards) == 1]
+    cards = [card for card in sample.cards if card.index == figures.device or len(sample.cards) == 1]
     if not cards or abs((cards[0].total_bytes or 0) - total) > _SAME_WITHIN * total:
         return figures
     listed = [OtherProcess(one.pid, one.used_bytes) for one in sample.processes if one.gpu == cards[0].index]
@@ -110,18 +111,18 @@ def _with_sample(event: OomEvent, sample: SmiSample) -> OomFigures:
 def _diagnose_without_oom(logs: list[OomLog], sample: SmiSample, findings: list[Finding]) -> Diagnosis:
     for log in logs:
         if log.host_kill:
-            return diagnose_kill(by_oom_killer=True, setup=log.setup)
+            return diagnose(replace(log.setup, kill="oom_killer"))
     if any(log.sigkill for log in logs):
-        return diagnose_kill(by_oom_killer=False)
+        return diagnose(OomContext(kill="unexplained"))
     if attempts := sum(log.failed_attempts for log in logs):
         return Diagnosis(
-            "unknown",
+            Cause.UNKNOWN,
             "No OOM was raised, but the card was under pressure.",
             evidence=(f"The allocator warned of {count(attempts, 'failed attempt')}; it retries after each.",),
             advice=("Retries slow the job, and often come before an OOM. A slightly smaller batch avoids them.",),
         )
     if not sample.cards and not sample.processes:
-        return Diagnosis("unknown", "Nothing to diagnose: no OOM message and no nvidia-smi output was found.")
+        return Diagnosis(Cause.UNKNOWN, "Nothing to diagnose: no OOM message and no nvidia-smi output was found.")
     unknowns = ["How much of each card is live tensors and how much is cache, and how high use peaks between looks."]
     if sample.processes and not any(process.used_bytes for process in sample.processes):
         unknowns.append("What each process holds: Windows, WSL and some containers hide it.")
@@ -130,4 +131,4 @@ def _diagnose_without_oom(logs: list[OomLog], sample: SmiSample, findings: list[
     summary = f"No OOM message. nvidia-smi shows {count(len(findings), 'finding') if findings else 'nothing amiss'}."
     if all(card.used_bytes is None for card in sample.cards) and not sample.used_bytes:
         summary = "No OOM message, and nvidia-smi gives no figures for memory in use."
-    return Diagnosis("unknown", summary, unknowns=tuple(unknowns))
+    return Diagnosis(Cause.UNKNOWN, summary, unknowns=tuple(unknowns))

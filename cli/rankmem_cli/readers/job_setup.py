@@ -2,7 +2,8 @@
 
 import re
 
-from rankmem_core.oom.figures import Phase, Technique
+from rankmem_core.oom.breakdown import Technique
+from rankmem_core.oom.context import Phase
 
 _TECHNIQUES: dict[Technique, re.Pattern[str]] = {
     "expandable_segments": re.compile(r"expandable_segments:(?:true|memorymapping)"),

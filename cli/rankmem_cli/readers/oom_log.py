@@ -4,13 +4,13 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankmem_cli.readers.job_setup import read_phase, read_techniques
 from rankmem_cli.readers.lines import Line
 from rankmem_cli.readers.oom_message import read_device, read_figures, unavailable_techniques
-from rankmem_core.oom.figures import OomFigures, Setup
+from rankmem_core.oom.context import OomContext
 
 _LONGEST_MESSAGE = 3000
 _LONGEST_TRACEBACK = 20_000
@@ -50,17 +50,15 @@ _SIGKILL = re.compile(
 
 @dataclass(frozen=True)
 class OomEvent:
-    figures: OomFigures
+    context: OomContext
     rank: int | None = None
-    device: int | None = None
-    setup: Setup = field(default_factory=Setup)
     is_warning: bool = False  # the job logged it and may have gone on
 
 
 @dataclass(frozen=True)
 class OomLog:
     events: list[OomEvent]
-    setup: Setup
+    setup: OomContext
     root_cause_rank: int | None  # the failure that torchrun saw first
     failed_attempts: int  # the allocator's warnings, after which it frees its cache and tries again
     host_kill: bool
@@ -91,9 +89,11 @@ class _Message(NamedTuple):
 def read_oom_log(lines: Sequence[Line]) -> OomLog:
     voices = _voices(lines)
     everything = "\n".join(voice.text for voice in voices)
-    setup = Setup(in_use=read_techniques(everything))
+    setup = OomContext(in_use=read_techniques(everything))
     if "expandable_segmentsnotsupported" in everything:
-        setup = Setup(None, setup.in_use - {"expandable_segments"}, frozenset({"expandable_segments"}))
+        setup = OomContext(
+            in_use=setup.in_use - {"expandable_segments"}, unavailable=frozenset({"expandable_segments"})
+        )
     messages = sorted((message for voice in voices for message in _messages(voice)), key=lambda one: one.line_number)
     # A mention with no figures is a title or an echo when the message itself is there too.
     messages = [one for one in messages if one.kind != "mention"] or [one for one in messages if _is_error(one, lines)]
@@ -153,7 +153,7 @@ def _torchrun_summary(lines: Sequence[Line]) -> tuple[dict[int, int], int | None
 
 
 def _events(
-    messages: list[_Message], lines: Sequence[Line], summary_ranks: dict[int, int], setup: Setup
+    messages: list[_Message], lines: Sequence[Line], summary_ranks: dict[int, int], setup: OomContext
 ) -> Iterator[OomEvent]:
     events: list[OomEvent | None] = []
     unsized: dict[str, int] = {}  # NCCL reports a failure in two lines, and the second has the size
@@ -168,24 +168,19 @@ def _events(
             unsized[thread] = len(events)
         elif message.text.startswith("failedtocuda") and thread in unsized:
             events[unsized.pop(thread)] = None
-        events.append(
-            OomEvent(
-                figures=_figures(message),
-                rank=rank,
-                device=int(nccl[1]) if nccl else read_device(message.text),
-                setup=replace(
-                    setup,
-                    phase=read_phase(message.preceding),
-                    unavailable=setup.unavailable | unavailable_techniques(message.text),
-                ),
-                is_warning=line.is_warning and not nccl,
-            )
+        context = replace(
+            _figures(message),
+            device=int(nccl[1]) if nccl else read_device(message.text),
+            phase=read_phase(message.preceding),
+            in_use=setup.in_use,
+            unavailable=setup.unavailable | unavailable_techniques(message.text),
         )
+        events.append(OomEvent(context, rank, line.is_warning and not nccl))
     return filter(None, events)
 
 
-def _figures(message: _Message) -> OomFigures:
+def _figures(message: _Message) -> OomContext:
     if message.kind in ("allocator", "mention"):
         return read_figures(message.text)
     wanted = _BYTES_WANTED.search(message.text, 0, 90)
-    return OomFigures(source=message.kind, requested_bytes=int(wanted[1]) if wanted else None)
+    return OomContext(source=message.kind, requested_bytes=int(wanted[1]) if wanted else None)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankmem_core.oom.figures import OomFigures, OtherProcess, Technique
+from rankmem_core.oom.breakdown import Technique
+from rankmem_core.oom.context import OomContext, OtherProcess
 
 _SIZE = r"(?<!\d)(?<!\d\.)(\d{1,20}(?:[.,]\d{1,3})?)(bytes|[kmgt]i?b)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -32,11 +33,11 @@ _LISTED_PROCESS = re.compile(rf"process(\d{{1,10}})has{_SIZE}")
 _DEVICE = re.compile(r"(?:b|bytes)[.(]?[gxn]pu(\d{1,3})(?:;|has|$)|allocationondevice(\d{1,3})(?:would|$)")
 
 
-def read_figures(message: str) -> OomFigures:
+def read_figures(message: str) -> OomContext:
     allocated, cached, reserved = _size(_ALLOCATED, message), _size(_CACHED, message), _size(_RESERVED, message)
     if allocated is not None and cached is not None:
         reserved = allocated + cached
-    figures = OomFigures(
+    figures = OomContext(
         requested_bytes=_size(_REQUESTED, message),
         total_bytes=_size(_TOTAL, message),
         free_bytes=_size(_FREE, message),
@@ -52,7 +53,7 @@ def read_figures(message: str) -> OomFigures:
     return replace(figures, others=tuple(listed)) if "thisprocesshas" in message else with_processes(figures, listed)
 
 
-def with_processes(figures: OomFigures, listed: Sequence[OtherProcess]) -> OomFigures:
+def with_processes(figures: OomContext, listed: Sequence[OtherProcess]) -> OomContext:
     """Adds a list of the card's processes that does not say which one failed, as in a container.
 
     It is taken to be the smallest one that could hold the allocator's memory.

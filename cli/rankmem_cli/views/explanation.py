@@ -10,16 +10,19 @@ import click
 from rankmem_cli.readers.explanation import Explanation
 from rankmem_cli.readers.oom_log import OomEvent
 from rankmem_cli.views.plain import printable
+from rankmem_core.oom.causes import Cause
 from rankmem_core.wording import count, size
 
 _WIDEST = 120
 _PROCESSES_SHOWN = 3
+_OOM_SIZES = ("requested", "total", "free", "allocated", "reserved", "cap", "private_pools", "process", "unowned")
+_OOM_KEYS = ("device", "source", "phase", *(f"{name}_bytes" for name in _OOM_SIZES))
 _TECHNIQUES = {"sharded_optimizer": "ZeRO 1 or 2", "sharded_parameters": "ZeRO-3 or FSDP", "cpu_offload": "CPU offload"}
 
 
 def as_text(explanation: Explanation) -> str:
     diagnosis = explanation.diagnosis
-    has_cause = explanation.ooms or diagnosis.cause != "unknown"
+    has_cause = explanation.ooms or diagnosis.cause is not Cause.UNKNOWN
     headline = f"{diagnosis.cause}: {diagnosis.summary}" if has_cause else diagnosis.summary
     evidence = [*_whereabouts(explanation), *diagnosis.evidence]
     if diagnosis.needed_bytes:
@@ -55,14 +58,10 @@ def as_json(explanation: Explanation) -> dict[str, object]:
 
 
 def _oom_json(event: OomEvent) -> dict[str, object]:
-    figures = event.figures
     return {
         "rank": event.rank,
-        "device": event.device,
-        "source": figures.source,
-        "phase": event.setup.phase,
-        **{name: value for name, value in vars(figures).items() if name.endswith("_bytes")},
-        "others": [vars(process) for process in figures.others],
+        **{name: getattr(event.context, name) for name in _OOM_KEYS},
+        "others": [{"pid": other.pid, "used_bytes": other.used_bytes} for other in event.context.others],
     }
 
 
@@ -70,15 +69,16 @@ def _whereabouts(explanation: Explanation) -> Iterator[str]:
     event = explanation.diagnosed
     if event is None:
         return
-    if event.rank is not None or event.device is not None or event.setup.phase:
+    context = event.context
+    if event.rank is not None or context.device is not None or context.phase:
         who = "The process" if event.rank is None else f"Rank {event.rank}"
-        where = "" if event.device is None else f" on its GPU {event.device}"
-        when = f", in the {event.setup.phase} phase" if event.setup.phase else ""
+        where = "" if context.device is None else f" on its GPU {context.device}"
+        when = f", in the {context.phase} phase" if context.phase else ""
         yield f"{who} failed{where}{when}."
     if len(explanation.ooms) > 1:
         yield f"This is one of {count(len(explanation.ooms), 'OOM message')}; --json lists them."
-    if event.setup.in_use:
-        names = (_TECHNIQUES.get(technique, technique.replace("_", " ")) for technique in sorted(event.setup.in_use))
+    if context.in_use:
+        names = (_TECHNIQUES.get(technique, technique.replace("_", " ")) for technique in sorted(context.in_use))
         yield f"The log shows these in use: {', '.join(names)}."
 
 

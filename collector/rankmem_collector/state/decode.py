@@ -5,10 +5,9 @@ from typing import Any
 from google.protobuf.message import Message
 
 from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
-from rankmem_core.oom.figures import KnownProcess, OomFigures, Role
 from rankmem_core.oom.log import Outcome
-from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
-from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
+from rankmem_proto.v1 import collector_pb2, rank_pb2
+from rankmem_proto.v1.collector_pb2 import NodeReport, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import Card, Holder
 
 OUTCOMES: dict[int, Outcome] = {
@@ -16,8 +15,6 @@ OUTCOMES: dict[int, Outcome] = {
     collector_pb2.OUTCOME_FATAL: "fatal",
     collector_pb2.OUTCOME_UNKNOWN: "unknown",
 }
-ABSURD_REQUEST_BYTES = 1 << 60
-STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the card as the OOM did
 
 
 def known(message: Message | None, name: str) -> Any:
@@ -53,66 +50,7 @@ def host_sample(report: NodeReport, rank: RankReport) -> HostSample | None:
     return HostSample(report.monotonic_seconds, used_bytes, memory.limit_bytes, memory.available_bytes, in_cgroup)
 
 
-def oom_figures(event: OomEvent, rank: RankReport) -> OomFigures:
-    oom, card = event.oom, event.card
-    total_bytes = known(oom, "total_bytes") or (card.total_bytes - card.driver_bytes if card.total_bytes else None)
-    allocated_bytes, reserved_bytes, cap_bytes = (
-        known(oom, f"{name}_bytes") for name in ("allocated", "reserved", "cap")
-    )
-    allocated_bytes, reserved_bytes = (
-        each and max(0, each - event.rank_card.unmapped_bytes) for each in (allocated_bytes, reserved_bytes)
-    )
-    allocator = known(event.rank_card, "allocator")
-    # A library's error names no card. For what the probe could not read, the agent's look just afterwards stands in.
-    if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
-        seen = event.rank_card.allocator
-        cap_bytes = known(seen, "cap_bytes")
-        if allocated_bytes is None:
-            allocated_bytes, reserved_bytes = seen.allocated_bytes, seen.reserved_bytes
-    # A rank in another PID namespace is among the holders under a number that is not known.
-    others = [each for each in card.holders if each.foreign_pid or each.pid != rank.pid]
-    is_told_apart = len(others) < len(card.holders) or event.rank_card.HasField("other_bytes")
-    if not is_told_apart and (allocator is not None or oom.HasField("device")):
-        others = []
-    unused_bytes = 0 if reserved_bytes is None or allocated_bytes is None else max(0, reserved_bytes - allocated_bytes)
-    # As in torch's own message, the pools of CUDA graphs count as allocated: nothing else can use them.
-    pool_bytes = min(event.rank_card.allocator.graph_pool_bytes, unused_bytes)
-    return OomFigures(
-        source=oom.source or "allocator",
-        requested_bytes=known(oom, "requested_bytes"),
-        total_bytes=total_bytes,
-        free_bytes=known(oom if oom.HasField("device") else card, "free_bytes"),
-        allocated_bytes=allocated_bytes + pool_bytes if pool_bytes else allocated_bytes,
-        private_pools_bytes=pool_bytes or None,
-        reserved_bytes=reserved_bytes,
-        cap_bytes=cap_bytes,
-        process_bytes=_process_bytes(event, reserved_bytes),
-        others=tuple(process for each in others if (process := _known_process(each, rank)).used_bytes != 0),
-        unowned_bytes=known(card, "unowned_bytes"),
-        beyond_any_card=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
-    )
-
-
-def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
-    process_bytes: int | None = known(event.rank_card, "process_bytes")
-    stood_still = (
-        not event.oom.HasField("free_bytes") or abs(event.card.free_bytes - event.oom.free_bytes) < STILL_BYTES
-    )
-    if stood_still and process_bytes and process_bytes >= (reserved_bytes or 0) and not event.card.changing:
-        return process_bytes
-    if reserved_bytes is None or not event.rank_card.HasField("non_torch_bytes"):
-        return None
-    return reserved_bytes + event.rank_card.non_torch_bytes
-
-
-def _known_process(holder: Holder, rank: RankReport) -> KnownProcess:
-    role: Role = "stray" if holder.role == machine_pb2.ROLE_STRAY else "sibling"
-    role = "neighbour" if _is_neighbour(holder, rank) else role
-    used_bytes = holder.used_bytes if holder.HasField("used_bytes") else known(holder, "reserved_bytes")
-    return KnownProcess(holder.pid, used_bytes, role, holder.user or None, holder.command or None, holder.foreign_pid)
-
-
-def _is_neighbour(holder: Holder, rank: RankReport) -> bool:
+def is_neighbour(holder: Holder, rank: RankReport) -> bool:
     return holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid)
 
 
@@ -147,5 +85,5 @@ def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:
     return tuple(
         Neighbour(holder.pid, holder.user, holder.command, size_bytes, holder.foreign_pid)
         for holder in card.holders
-        if _is_neighbour(holder, rank) and (size_bytes := holder.used_bytes or holder.reserved_bytes)
+        if is_neighbour(holder, rank) and (size_bytes := holder.used_bytes or holder.reserved_bytes)
     )

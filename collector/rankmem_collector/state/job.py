@@ -12,8 +12,8 @@ from rankmem_core.alerts.rules.context import JobContext
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.clocks import Instant, JobClock
 from rankmem_core.forecast.samples import Source
+from rankmem_core.oom.diagnosis import diagnose
 from rankmem_core.oom.log import Oom, OomLog, out_of_memory
-from rankmem_core.oom.post_mortem import examine
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankReport
 
 EVALUATE_SECONDS = 0.5  # of sample time, however many nodes report meanwhile
@@ -57,9 +57,9 @@ class Job:
         if event.kill and process.number is None:
             return
         oom = self.ooms.get(event.oom.id, process.track) or self._add_oom(event, rank, process, at)
-        if (case := oom_contexts.completed(oom.case, event.oom)) != oom.case:
-            oom.case, oom.diagnosis = case, examine(case)
-        before, unexplained = oom.outcome, oom.case.kill == "unexplained"
+        if (context := oom_contexts.completed(oom.context, event.oom)) != oom.context:
+            oom.context, oom.diagnosis = context, diagnose(context)
+        before, unexplained = oom.outcome, oom.context.kill == "unexplained"
         self.ooms.count_unlisted(oom, event.oom.unlisted)
         self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"), at)
         process.note_oom(oom)
@@ -84,8 +84,9 @@ class Job:
         self.ooms.clocks.note(Instant(track.node, track.seconds), self.heard_at)
         # The rank and its agent share a wall clock, so the OOM's age is right even if that clock is wrong.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
-        case, card = oom_contexts.case_of(event, rank, track, process.census), oom_contexts.card_of(event, track)
-        oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, case, examine(case))
+        context = oom_contexts.context_of(event, rank, track, process.breakdown)
+        card = oom_contexts.card_of(event, track)
+        oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, context, diagnose(context))
         self.ooms.add(oom)
         return oom
 

@@ -1,16 +1,18 @@
-"""Turns an agent's word of an OOM, with what is known of its rank, into a case for the post-mortem."""
+"""Builds an OOM's context from an agent's event and from what is known of its rank."""
 
 from dataclasses import fields, replace
 from typing import get_args
 
-from rankmem_collector.state.decode import known, oom_figures
+from rankmem_collector.state.decode import is_neighbour, known
 from rankmem_core.forecast.samples import CardSample
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.breakdown import Census, Parts, Pile, Settings
-from rankmem_core.oom.context import Case, CodeLine, Kill
-from rankmem_core.oom.figures import Phase
-from rankmem_proto.v1 import collector_pb2, rank_pb2
+from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, TensorGroup
+from rankmem_core.oom.context import CodeLine, History, Kill, OomContext, OtherProcess, Phase, Role
+from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import OomEvent, RankReport
+
+ABSURD_REQUEST_BYTES = 1 << 60
+STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the card as the OOM did
 
 _KILLS: dict[int, Kill] = {
     collector_pb2.KILL_BY_OOM_KILLER: "oom_killer",
@@ -19,46 +21,71 @@ _KILLS: dict[int, Kill] = {
 _PHASES: dict[str, Phase] = {phase: phase for phase in get_args(Phase)}
 
 
-def case_of(event: OomEvent, rank: RankReport, track: RankTrack, early_census: Census | None) -> Case:
-    oom, card = event.oom, card_of(event, track)
-    is_on_host = bool(event.kill) or oom.source == "host"
-    case = Case(
-        figures=oom_figures(event, rank),
-        steps=oom.steps,
-        kill=_KILLS.get(event.kill),
-        device=event.rank_card.allocator.device if event.rank_card.HasField("allocator") else known(oom, "device"),
-        card_bytes=known(event.card, "total_bytes"),
-        early_census=early_census,
-        rise=track.host_trend if is_on_host else card.trend if card else None,
-        host=track.host,
-        replicas=_replicas(track, rank.identity.world_size),
+def context_of(event: OomEvent, rank: RankReport, track: RankTrack, early_breakdown: Breakdown | None) -> OomContext:
+    oom, card, allocator = event.oom, event.card, known(event.rank_card, "allocator")
+    total_bytes = known(oom, "total_bytes") or (card.total_bytes - card.driver_bytes if card.total_bytes else None)
+    allocated_bytes, reserved_bytes = (
+        size and max(0, size - event.rank_card.unmapped_bytes)
+        for size in (known(oom, "allocated_bytes"), known(oom, "reserved_bytes"))
     )
-    return completed(case, oom)
+    cap_bytes = known(oom, "cap_bytes")
+    # A library's error names no card. For what the probe could not read, the agent's next sample stands in.
+    if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
+        sampled = event.rank_card.allocator
+        cap_bytes = known(sampled, "cap_bytes")
+        if allocated_bytes is None:
+            allocated_bytes, reserved_bytes = sampled.allocated_bytes, sampled.reserved_bytes
+    unused_bytes = 0 if reserved_bytes is None or allocated_bytes is None else max(0, reserved_bytes - allocated_bytes)
+    # As in torch's own message, the pools of CUDA graphs count as allocated: nothing else can use them.
+    pool_bytes = min(event.rank_card.allocator.graph_pool_bytes, unused_bytes)
+    card_track = card_of(event, track)
+    trend = track.host_trend if event.kill or oom.source == "host" else card_track.trend if card_track else None
+    context = OomContext(
+        source=oom.source or "allocator",
+        kill=_KILLS.get(event.kill),
+        device=known(oom, "device") if allocator is None else allocator.device,
+        steps=oom.steps,
+        requested_bytes=known(oom, "requested_bytes"),
+        total_bytes=total_bytes,
+        card_bytes=known(card, "total_bytes"),
+        free_bytes=known(oom if oom.HasField("device") else card, "free_bytes"),
+        allocated_bytes=allocated_bytes + pool_bytes if pool_bytes else allocated_bytes,
+        reserved_bytes=reserved_bytes,
+        cap_bytes=cap_bytes,
+        private_pools_bytes=pool_bytes or None,
+        process_bytes=_process_bytes(event, reserved_bytes),
+        others=_others(event, rank),
+        unowned_bytes=known(card, "unowned_bytes"),
+        beyond_any_card=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
+        replicas=_replicas(track, rank.identity.world_size),
+        history=History(trend, early_breakdown, track.host),
+    )
+    return completed(context, oom)
 
 
 def card_of(event: OomEvent, track: RankTrack) -> CardTrack | None:
     uuid = event.rank_card.gpu_uuid
-    if uuid and uuid not in track.cards:  # it failed on its first touch of the card
+    if uuid and uuid not in track.cards:  # the rank failed on its first use of the card
         return CardTrack(uuid, known(event.rank_card, "gpu_index"), CardSample(track.seconds))
     return track.cards.get(uuid)
 
 
-def completed(case: Case, oom: rank_pb2.Oom) -> Case:
-    """With what this copy of the OOM adds. The probe finds the costly facts only once it has proved fatal."""
+def completed(context: OomContext, oom: rank_pb2.Oom) -> OomContext:
+    """Adds what a later report of the OOM brings: the probe finds the costly facts only once it has proved fatal."""
     return replace(
-        case,
-        phase=_PHASES.get(oom.phase, case.phase),
-        line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else case.line,
-        largest_free_bytes=oom.largest_free_bytes if oom.HasField("largest_free_bytes") else case.largest_free_bytes,
-        census=census_of(oom.census) if oom.HasField("census") else case.census,
-        snapshot=oom.snapshot or case.snapshot,
+        context,
+        phase=_PHASES.get(oom.phase, context.phase),
+        line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else context.line,
+        largest_free_bytes=oom.largest_free_bytes if oom.HasField("largest_free_bytes") else context.largest_free_bytes,
+        breakdown=breakdown_of(oom.census) if oom.HasField("census") else context.breakdown,
+        snapshot=oom.snapshot or context.snapshot,
     )
 
 
-def census_of(census: rank_pb2.Census) -> Census:
-    return Census(
+def breakdown_of(census: rank_pb2.Census) -> Breakdown:
+    return Breakdown(
         steps=census.steps,
-        parts={parts.device: _parts(parts) for parts in census.parts},
+        devices={parts.device: _device_breakdown(parts) for parts in census.parts},
         parameters=census.parameters,
         trainable_parameters=census.trainable_parameters,
         waiting_weights_bytes=census.waiting_weights_bytes,
@@ -66,10 +93,39 @@ def census_of(census: rank_pb2.Census) -> Census:
     )
 
 
-def _parts(parts: rank_pb2.Parts) -> Parts:
-    sizes = {each.name: getattr(parts, each.name) for each in fields(Parts) if each.name.endswith("_bytes")}
-    piles = (Pile(pile.count, pile.size_bytes, pile.shape, pile.dtype, pile.graph_nodes) for pile in parts.piles)
-    return Parts(**sizes, piles=tuple(piles))
+def _device_breakdown(parts: rank_pb2.Parts) -> DeviceBreakdown:
+    sizes = {each.name: getattr(parts, each.name) for each in fields(DeviceBreakdown) if each.name.endswith("_bytes")}
+    groups = (
+        TensorGroup(each.count, each.size_bytes, each.shape, each.dtype, each.graph_nodes) for each in parts.piles
+    )
+    return DeviceBreakdown(**sizes, groups=tuple(groups))
+
+
+def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
+    oom, card = event.oom, event.card
+    process_bytes: int | None = known(event.rank_card, "process_bytes")
+    stood_still = not oom.HasField("free_bytes") or abs(card.free_bytes - oom.free_bytes) < STILL_BYTES
+    if stood_still and process_bytes and process_bytes >= (reserved_bytes or 0) and not card.changing:
+        return process_bytes
+    if reserved_bytes is None or not event.rank_card.HasField("non_torch_bytes"):
+        return None
+    return reserved_bytes + event.rank_card.non_torch_bytes
+
+
+def _others(event: OomEvent, rank: RankReport) -> tuple[OtherProcess, ...]:
+    holders = [each for each in event.card.holders if each.foreign_pid or each.pid != rank.pid]
+    # A rank in another PID namespace is itself among the holders, under a number that is not known.
+    is_told_apart = len(holders) < len(event.card.holders) or event.rank_card.HasField("other_bytes")
+    if not is_told_apart and (event.rank_card.HasField("allocator") or event.oom.HasField("device")):
+        return ()
+    return tuple(other for holder in holders if (other := _other_process(holder, rank)).used_bytes != 0)
+
+
+def _other_process(holder: machine_pb2.Holder, rank: RankReport) -> OtherProcess:
+    role: Role = "stray" if holder.role == machine_pb2.ROLE_STRAY else "sibling"
+    role = "neighbour" if is_neighbour(holder, rank) else role
+    used_bytes = holder.used_bytes if holder.HasField("used_bytes") else known(holder, "reserved_bytes")
+    return OtherProcess(holder.pid, used_bytes, role, holder.user or None, holder.command or None, holder.foreign_pid)
 
 
 def _replicas(track: RankTrack, world_size: int) -> int:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from rankmem_collector.state import decode, oom_contexts
 from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.breakdown import Census
+from rankmem_core.oom.breakdown import Breakdown
 from rankmem_core.oom.log import Oom
+from rankmem_core.oom.memory_model import tensor_breakdown
 from rankmem_core.report.hook_faults import HookFault
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
@@ -22,9 +23,9 @@ class Process:
         self.track = RankTrack(report.node, report.monotonic_seconds, report.monotonic_seconds, source=source)
         self.number: int | None = None  # None: it is no rank, though it has the probe
         self.heard_at = 0.0
-        self.census: Census | None = None  # from after its first steps
+        self.breakdown: Breakdown | None = None  # from after its first steps
         self.hook_faults: tuple[HookFault, ...] = ()
-        self._oom: Oom | None = None  # the latest that came with a census
+        self._oom: Oom | None = None  # the latest that came with a breakdown
         self._devices: dict[str, int] = {}  # its own ordinal for each card
 
     @property
@@ -38,28 +39,28 @@ class Process:
         return track.source is Source.PROBE and not has_worked
 
     @property
-    def latest_census(self) -> Census | None:
+    def latest_breakdown(self) -> Breakdown | None:
         oom = self._telling_oom
-        return oom.case.census if oom else self.census
+        return oom.context.breakdown if oom else self.breakdown
 
     @property
     def parts(self) -> dict[str, int] | None:
         """What its tensors were at its OOM, or else what they are at its peak on its tightest card."""
         if oom := self._telling_oom:
-            return oom.case.tensors
+            return tensor_breakdown(oom.context)
         card = self.track.tightest
-        if self.census is None or card is None or card.latest.allocator is None:
+        if self.breakdown is None or card is None or card.latest.allocator is None:
             return None
-        parts = self.census.parts.get(self._devices[card.gpu_uuid])
+        parts = self.breakdown.devices.get(self._devices[card.gpu_uuid])
         return parts.split(card.latest.allocator.peak_allocated_bytes) if parts else None
 
     @property
     def _telling_oom(self) -> Oom | None:
         """One that was caught says less of the rank than its ordinary steps do."""
-        return self._oom if self._oom and (self._oom.outcome == "fatal" or self.census is None) else None
+        return self._oom if self._oom and (self._oom.outcome == "fatal" or self.breakdown is None) else None
 
     def note_oom(self, oom: Oom) -> None:
-        if oom.case.tensors is not None:
+        if tensor_breakdown(oom.context) is not None:
             self._oom = oom
 
     def update(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> bool:
@@ -73,7 +74,7 @@ class Process:
         if rank.HasField("host_bytes") or track.host is None:
             track.host = decode.host_sample(report, rank)
         if rank.HasField("census"):
-            self.census = oom_contexts.census_of(rank.census)
+            self.breakdown = oom_contexts.breakdown_of(rank.census)
         if faults := rank.hook_faults:  # a restarted agent has none until the next sample
             self.hook_faults = tuple(
                 HookFault(each.hook, each.kind, each.count, each.detail or None) for each in faults

@@ -10,8 +10,9 @@ from rankmem_core.alerts.hysteresis import Alert
 from rankmem_core.alerts.risk import risks
 from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack
-from rankmem_core.oom.breakdown import Census
+from rankmem_core.oom.breakdown import Breakdown
 from rankmem_core.oom.log import Aftermath, Oom, headline
+from rankmem_core.oom.memory_model import card_breakdown
 
 Document = dict[str, Any]
 
@@ -33,21 +34,21 @@ def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) ->
         "alerts": [_alert(alert) for alert in job.alerts.history],
         "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
         "caught_ooms": job.ooms.counts["caught"],
-        "settings": _settings([census for process in processes if (census := process.latest_census)]),
+        "settings": _settings([breakdown for process in processes if (breakdown := process.latest_breakdown)]),
     }
 
 
-def _settings(censuses: list[Census]) -> Document:
+def _settings(breakdowns: list[Breakdown]) -> Document:
     """The first rank's, with the trainable share of them all: pipeline stages differ in that."""
-    if not censuses:
+    if not breakdowns:
         return {}
-    parameters = sum(census.parameters for census in censuses)
-    trainable = sum(census.trainable_parameters for census in censuses)
-    return replace(censuses[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
+    parameters = sum(breakdown.parameters for breakdown in breakdowns)
+    trainable = sum(breakdown.trainable_parameters for breakdown in breakdowns)
+    return replace(breakdowns[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
 
 
 def rank_document(process: Process, job: Job, fleet: Fleet) -> Document:
-    track, census = process.track, process.latest_census
+    track, breakdown = process.track, process.latest_breakdown
     is_heard = not track.ended and not fleet.is_silent(track.node)
     risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None
     return {
@@ -67,8 +68,8 @@ def rank_document(process: Process, job: Job, fleet: Fleet) -> Document:
         "risk_cause": risk and risk.cause,
         "risk_severity": risk and risk.severity,
         "parts": process.parts,
-        "parameters": census and census.parameters,
-        "trainable_parameters": census and census.trainable_parameters,
+        "parameters": breakdown and breakdown.parameters,
+        "trainable_parameters": breakdown and breakdown.trainable_parameters,
         **_card(track.tightest, track.ended),
         "cards": [_card(card, track.ended) for card in track.cards.values()],
     }
@@ -113,7 +114,7 @@ def _alert(alert: Alert) -> Document:
 
 
 def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
-    case, figures, diagnosis = oom.case, oom.figures, oom.diagnosis
+    context, diagnosis, account = oom.context, oom.diagnosis, card_breakdown(oom.context)
     return {
         "id": oom.id,
         "rank": oom.rank.rank,
@@ -122,33 +123,33 @@ def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
         "gpu_uuid": oom.card and oom.card.gpu_uuid,
         "gpu_index": oom.card and oom.card.gpu_index,
         "at": oom.at,
-        "step": oom.step + 1,
-        "phase": case.phase,
-        "line": case.line and asdict(case.line),
-        "source": "host" if case.kill == "oom_killer" else None if case.kill else figures.source,
+        "step": context.steps + 1,
+        "phase": context.phase,
+        "line": context.line and asdict(context.line),
+        "source": "host" if context.kill == "oom_killer" else None if context.kill else context.source,
         "first": aftermath is not None,
         "ran_out_afterwards": sorted(aftermath.ran_out) if aftermath else [],
         "died_afterwards": sorted(aftermath.died) if aftermath else [],
         "outcome": oom.outcome,
         "settled_at": oom.settled_at,
         "fatal": oom.outcome == "fatal",
-        "cause": diagnosis.cause,
+        "cause": diagnosis.cause.value,
         "headline": headline(oom),
         "summary": diagnosis.summary,
         "evidence": list(diagnosis.evidence),
         "unknowns": list(diagnosis.unknowns),
         "advice": list(diagnosis.advice),
-        "requested_bytes": figures.requested_bytes,
+        "requested_bytes": context.requested_bytes,
         "needed_bytes": diagnosis.needed_bytes,
-        "total_bytes": figures.total_bytes,
-        "free_bytes": figures.free_bytes,
-        "allocated_bytes": figures.allocated_bytes,
-        "reserved_bytes": figures.reserved_bytes,
-        "card_bytes": case.account and sum(case.account.values()),
-        "account": case.account,
-        "largest_free_bytes": case.largest_free_bytes,
-        "piles": [asdict(pile) for pile in case.parts.piles] if case.parts else [],
-        "others": [asdict(other) for other in figures.others],
-        "settings": case.latest_census.settings_in_effect() if case.latest_census else {},
-        "snapshot": case.snapshot,
+        "total_bytes": context.total_bytes,
+        "free_bytes": context.free_bytes,
+        "allocated_bytes": context.allocated_bytes,
+        "reserved_bytes": context.reserved_bytes,
+        "card_bytes": account and sum(account.values()),
+        "account": account,
+        "largest_free_bytes": context.largest_free_bytes,
+        "piles": [asdict(group) for group in context.tensors.groups] if context.tensors else [],
+        "others": [asdict(other) for other in context.others],
+        "settings": context.latest_breakdown.settings_in_effect() if context.latest_breakdown else {},
+        "snapshot": context.snapshot,
     }

@@ -2,13 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Literal
 
-from rankmem_core.oom.figures import Technique
 from rankmem_core.wording import count
+
+Technique = Literal[
+    "expandable_segments",
+    "max_split_size",
+    "gradient_checkpointing",
+    "sharded_optimizer",  # ZeRO 1 or 2
+    "sharded_parameters",  # ZeRO 3 or FSDP, which shard the optimizer too
+    "cpu_offload",
+    "quantized_weights",
+]
 
 
 @dataclass(frozen=True)
-class Pile:
+class TensorGroup:
+    """Tensors of one shape and type that are no part of the model."""
+
     count: int
     size_bytes: int
     shape: str
@@ -20,7 +32,7 @@ class Pile:
 
 
 @dataclass(frozen=True)
-class Parts:
+class DeviceBreakdown:
     weights_bytes: int = 0
     gradients_bytes: int = 0
     optimizer_bytes: int = 0
@@ -28,10 +40,10 @@ class Parts:
     trainable_bytes: int = 0
     missing_state_bytes: int = 0
     step_scratch_bytes: int = 0
-    piles: tuple[Pile, ...] = ()
+    groups: tuple[TensorGroup, ...] = ()
 
     def split(self, allocated_bytes: int) -> dict[str, int]:
-        """Shares out exactly `allocated_bytes`, though a tensor may be on memory that another library allocated."""
+        """The shares add up to `allocated_bytes`, even if some tensors are in another library's memory."""
         names = ("weights_bytes", "gradients_bytes", "optimizer_bytes", "other_tensors_bytes")
         shares, rest_bytes = share_out(allocated_bytes, {name: getattr(self, name) for name in names})
         return {**shares, "activations_bytes": rest_bytes}
@@ -70,9 +82,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Census:
+class Breakdown:
     steps: int = 0
-    parts: Mapping[int, Parts] = field(default_factory=dict)  # by the process's own device ordinal
+    devices: Mapping[int, DeviceBreakdown] = field(default_factory=dict)  # by the process's own device ordinal
     parameters: int = 0
     trainable_parameters: int = 0
     waiting_weights_bytes: int = 0

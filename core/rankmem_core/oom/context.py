@@ -1,14 +1,19 @@
-"""All that a monitored job knew at the moment of one OOM, and what follows from it by arithmetic."""
+"""All that is known about one OOM, whether a log printed it or a rank reported it. What is not known is None."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from rankmem_core.forecast.samples import HostSample
 from rankmem_core.forecast.trend import Trend
-from rankmem_core.oom.breakdown import Census, Parts, Settings, share_out
-from rankmem_core.oom.figures import OomFigures, Phase, Setup
+from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, Technique
+from rankmem_core.wording import GIB, MIB, size
+
+LARGEST_CONTEXT_BYTES = 2 * GIB
+SMALLEST_CONTEXT_BYTES = 50 * MIB
 
 Kill = Literal["oom_killer", "unexplained"]
+Phase = Literal["loading", "forward", "backward", "optimizer", "evaluation", "generation"]
+Role = Literal["stray", "sibling", "neighbour"]  # the job's idle CUDA context, its other rank, or no part of it
 
 
 @dataclass(frozen=True)
@@ -17,125 +22,166 @@ class CodeLine:
     number: int
     function: str
 
-    @property
-    def name(self) -> str:
-        return self.file.rpartition("/")[2]
+
+@dataclass(frozen=True)
+class OtherProcess:
+    pid: int
+    used_bytes: int | None
+    role: Role | None = None  # only an agent knows this and what follows
+    user: str | None = None
+    command: str | None = None
+    foreign_pid: bool = False
+
+    def describe(self) -> str:
+        owner = "a rank of this job" if self.role == "sibling" else self.user
+        facts = ", ".join(filter(None, (owner, self.command, size(self.used_bytes) if self.used_bytes else None)))
+        return name_process(self.pid, self.foreign_pid) + (f" ({facts})" if facts else "")
 
 
 @dataclass(frozen=True)
-class Case:
-    figures: OomFigures
-    steps: int = 0  # completed before it
-    kill: Kill | None = None
+class History:
+    """What a monitor saw of the rank before the OOM."""
+
+    trend: Trend | None = None  # on the card, or in RAM for a host OOM
+    early_breakdown: Breakdown | None = None  # from after the first steps
+    host: HostSample | None = None
+
+
+@dataclass(frozen=True)
+class OomContext:
+    source: str = "allocator"  # or "host", or the library that failed outside the allocator: "NCCL", "cuBLAS", "CUDA"
+    kill: Kill | None = None  # the process was killed, with no failed allocation of its own
+    device: int | None = None  # the process's own ordinal
     phase: Phase | None = None
     line: CodeLine | None = None
-    device: int | None = None
+    steps: int = 0  # completed before the OOM
+
+    requested_bytes: int | None = None
+    total_bytes: int | None = None
     card_bytes: int | None = None  # NVML's total, which unlike CUDA's includes the driver's share
-    largest_free_bytes: int | None = None
-    census: Census | None = None
-    early_census: Census | None = None  # from after the first steps
-    rise: Trend | None = None  # on the card, or for a host OOM in RAM
-    host: HostSample | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    largest_free_bytes: int | None = None  # the largest block in the cache
+    cap_bytes: int | None = None
+    private_pools_bytes: int | None = None
+    process_bytes: int | None = None  # this process's whole use of the card
+    others: tuple[OtherProcess, ...] = ()
+    unowned_bytes: int | None = None  # in use, where an agent saw that no process held it
+    beyond_any_card: bool = False  # torch gives no size for a request above 1 EB
+    refused_by_cap: bool = False  # torch itself blames the cap
+
+    in_use: frozenset[Technique] = frozenset()  # besides those that the breakdown's settings show
+    unavailable: frozenset[Technique] = frozenset()
     replicas: int = 1  # the ranks that hold the same part of the model
-    snapshot: str | None = None
+    breakdown: Breakdown | None = None
+    snapshot: str | None = None  # the path of the allocator's snapshot
+    history: History | None = None
 
     @property
-    def parts(self) -> Parts | None:
-        return self._parts_in(self.census)
+    def is_on_host(self) -> bool:
+        return self.kill is not None or self.source == "host"
 
     @property
-    def early_parts(self) -> Parts | None:
-        return self._parts_in(self.early_census)
+    def is_in_library(self) -> bool:
+        return not self.is_on_host and self.source != "allocator"
 
     @property
-    def latest_census(self) -> Census | None:
-        return self.census or self.early_census
+    def held_bytes(self) -> int | None:
+        """What the allocator holds; cudaMallocAsync reports only the allocated part."""
+        return self.allocated_bytes if self.reserved_bytes is None else self.reserved_bytes
+
+    @property
+    def cached_bytes(self) -> int:
+        return _remainder(self.reserved_bytes, self.allocated_bytes) or 0
+
+    @property
+    def non_torch_bytes(self) -> int:
+        return _remainder(self.process_bytes, self.held_bytes) or 0
+
+    @property
+    def outside_bytes(self) -> int | None:
+        """Everything in use on the card but this process's allocator."""
+        return _remainder(_remainder(self.total_bytes, self.free_bytes), self.held_bytes)
+
+    @property
+    def unattributed_bytes(self) -> int:
+        return (self.outside_bytes or 0) - self.non_torch_bytes - used_by(self.others)
+
+    @property
+    def binding_cap_bytes(self) -> int | None:
+        """The cap, unless it is the whole card."""
+        if self.cap_bytes is not None and self.total_bytes and self.cap_bytes >= 0.995 * self.total_bytes:
+            return None
+        return self.cap_bytes
+
+    @property
+    def shortfall_bytes(self) -> int:
+        """How much more room would have let the request through."""
+        rooms = (self.free_bytes, _remainder(self.binding_cap_bytes, self.held_bytes))
+        return _remainder(self.requested_bytes, min((room for room in rooms if room is not None), default=None)) or 0
+
+    @property
+    def stray_contexts(self) -> tuple[OtherProcess, ...]:
+        """Where no roles are known, bare CUDA contexts are told by their looks: several, alike, and small."""
+        if any(other.role for other in self.others):
+            return self.others_in("stray")
+        limit = min(LARGEST_CONTEXT_BYTES, (self.process_bytes or self.held_bytes or 0) // 2)
+        small = tuple(other for other in self.others if SMALLEST_CONTEXT_BYTES <= (other.used_bytes or 0) <= limit)
+        sizes = [other.used_bytes or 0 for other in small]
+        return small if len(small) >= 2 and min(sizes) >= 0.7 * max(sizes) else ()
+
+    @property
+    def trend(self) -> Trend | None:
+        return self.history.trend if self.history else None
+
+    @property
+    def early_breakdown(self) -> Breakdown | None:
+        return self.history.early_breakdown if self.history else None
+
+    @property
+    def latest_breakdown(self) -> Breakdown | None:
+        return self.breakdown or self.early_breakdown
+
+    @property
+    def tensors(self) -> DeviceBreakdown | None:
+        """The live tensors on the device that ran out."""
+        return self.on_device(self.breakdown)
 
     @property
     def settings(self) -> Settings:
-        return self.latest_census.settings if self.latest_census else Settings()
+        return self.latest_breakdown.settings if self.latest_breakdown else Settings()
 
-    @property
-    def setup(self) -> Setup:
-        return Setup(self.phase, self.settings.in_use)
-
-    @property
-    def tensors(self) -> dict[str, int] | None:
-        """The live tensors, part by part."""
-        allocated_bytes = self.figures.allocated_bytes
-        return self.parts.split(allocated_bytes) if self.parts and allocated_bytes is not None else None
-
-    @property
-    def limit_bytes(self) -> int | None:
-        """The most that the allocator could have held."""
-        held_bytes, free_bytes = self.figures.held_bytes, self.figures.free_bytes
-        if held_bytes is None or free_bytes is None:
+    def on_device(self, breakdown: Breakdown | None) -> DeviceBreakdown | None:
+        if breakdown is None or self.device is None:
             return None
-        return min(held_bytes + free_bytes, self.figures.binding_cap_bytes or held_bytes + free_bytes)
+        return breakdown.devices.get(self.device, DeviceBreakdown())
 
-    @property
-    def model(self) -> Parts | None:
-        """What it takes whatever the batch, once the weights, gradients and optimizer's state are all there."""
-        parts, settings = self.parts, self.settings
-        if parts is None or self.census is None:
-            return None
-        gradients_bytes = max(parts.gradients_bytes, self.early_parts.gradients_bytes if self.early_parts else 0)
-        is_whole = (settings.zero_stage or 0) < 2 and "cpu_offload" not in settings.in_use
-        if not self.early_parts and is_whole and settings.optimizer and self.phase != "generation":
-            gradients_bytes = max(gradients_bytes, parts.trainable_bytes)
-        return Parts(
-            weights_bytes=parts.weights_bytes + self.unloaded_bytes,
-            gradients_bytes=gradients_bytes,
-            # After the first steps, state that is still missing belongs to weights that get no gradients.
-            optimizer_bytes=parts.optimizer_bytes + (0 if self.steps else parts.missing_state_bytes),
-        )
+    def others_in(self, *roles: Role) -> tuple[OtherProcess, ...]:
+        return tuple(other for other in self.others if other.role in roles)
 
-    @property
-    def model_bytes(self) -> int:
-        model = self.model or Parts()
-        return model.weights_bytes + model.gradients_bytes + model.optimizer_bytes
+    def uses(self, technique: Technique) -> bool:
+        return technique in self.in_use or technique in self.settings.in_use
 
-    @property
-    def unloaded_bytes(self) -> int:
-        """Weights on their way to this card. Those of a model that is being split or quantized do not all come."""
-        census = self.census
-        if census is None or self.phase != "loading" or self.steps or len(census.parts) > 1:
-            return 0
-        shrinks = census.settings.in_use & {"sharded_parameters", "quantized_weights"}
-        return 0 if shrinks else census.waiting_weights_bytes
+    def could_add(self, technique: Technique) -> bool:
+        return not self.uses(technique) and technique not in self.unavailable
 
-    @property
-    def model_excess_bytes(self) -> int:
-        """By how much it would not fit even with no batch."""
-        return 0 if self.limit_bytes is None else max(0, self.model_bytes - self.limit_bytes)
 
-    @property
-    def needed_bytes(self) -> int | None:
-        return max(self.figures.needed_bytes or 0, self.model_excess_bytes) or None
+def used_by(processes: tuple[OtherProcess, ...]) -> int:
+    return sum(process.used_bytes or 0 for process in processes)
 
-    @property
-    def account(self) -> dict[str, int] | None:
-        """The card, byte by byte. The figures come from two sources at two moments, so the surest are met first."""
-        figures = self.figures
-        total_bytes, held_bytes, free_bytes = figures.total_bytes, figures.held_bytes, figures.free_bytes
-        if not total_bytes or held_bytes is None or free_bytes is None or held_bytes + free_bytes > total_bytes:
-            return None  # the last, where Windows spills into host RAM
-        allocated_bytes = min(figures.allocated_bytes or 0, held_bytes)
-        outside = {
-            "non_torch_bytes": figures.non_torch_bytes or 0,
-            "stray_bytes": figures.bytes_held_by("stray"),
-            "sibling_bytes": figures.bytes_held_by("sibling"),
-            "other_bytes": figures.bytes_held_by("neighbour"),
-        }
-        shares, rest_bytes = share_out(total_bytes - held_bytes - free_bytes, outside)
-        return {
-            **(self.parts.split(allocated_bytes) if self.parts else {"tensors_bytes": allocated_bytes}),
-            "cached_bytes": held_bytes - allocated_bytes,
-            **shares,
-            "driver_bytes": max(0, (self.card_bytes or 0) - total_bytes),
-            "unattributed_bytes": rest_bytes,
-            "free_bytes": free_bytes,
-        }
 
-    def _parts_in(self, census: Census | None) -> Parts | None:
-        return None if census is None or self.device is None else census.parts.get(self.device, Parts())
+def name_largest(processes: tuple[OtherProcess, ...], most: int = 3) -> str:
+    names = [process.describe() for process in sorted(processes, key=lambda process: -(process.used_bytes or 0))]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def name_process(pid: int, foreign_pid: bool) -> str:
+    """Inside a container, a PID of the host's may be that of some other process."""
+    if not foreign_pid:
+        return f"PID {pid}"
+    return f"host PID {pid}" if pid else "processes outside this container"
+
+
+def _remainder(whole: int | None, part: int | None) -> int | None:
+    return None if whole is None or part is None else max(whole - part, 0)

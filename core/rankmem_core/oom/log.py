@@ -9,9 +9,9 @@ from rankmem_core.alerts.hysteresis import Condition
 from rankmem_core.alerts.rules.context import condition_for
 from rankmem_core.clocks import Instant, NodeClocks
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.context import Case
+from rankmem_core.oom.causes import Cause
+from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.diagnosis import Diagnosis
-from rankmem_core.oom.figures import OomFigures
 from rankmem_core.wording import count, size
 
 # "killed" is a SIGKILL that nothing explains. It may be scancel or kill -9, so it is reported but pages no one.
@@ -29,20 +29,12 @@ class Oom:
     rank: RankTrack
     pid: int | None
     card: CardTrack | None
-    case: Case
+    context: OomContext
     diagnosis: Diagnosis
     outcome: Outcome = "pending"
-    settled_at: float | None = None  # of its agent's latest word, which orders the copies that collectors hold
+    settled_at: float | None = None  # when its outcome was last reported; of two collectors' copies the later wins
     counted_as: set[Outcome] = field(default_factory=set)
-    unlisted: int = 0  # caught ones just before it, which are only counted
-
-    @property
-    def step(self) -> int:
-        return self.case.steps
-
-    @property
-    def figures(self) -> OomFigures:
-        return self.case.figures
+    unlisted: int = 0  # caught OOMs just before this one, which the probe only counted
 
 
 class _End(NamedTuple):
@@ -68,7 +60,7 @@ class OomLog:
         self.clocks = NodeClocks()
         self._by_id: dict[str, Oom] = {}
         self._caught: dict[str, None] = {}
-        self._latest: dict[RankTrack, Oom] = {}  # of each live process: it may change after it has left the list
+        self._latest: dict[RankTrack, Oom] = {}  # of each live process: its outcome may change after it leaves _by_id
         self._ends: deque[_End] = deque(maxlen=KEPT_ENDS)
 
     def get(self, oom_id: str, rank: RankTrack) -> Oom | None:
@@ -80,20 +72,20 @@ class OomLog:
         self.counts[oom.outcome] += 1
 
     def count_unlisted(self, oom: Oom, unlisted: int) -> None:
-        """Each copy of an OOM repeats the number."""
+        """Every report of an OOM repeats this number, so only an increase is added."""
         more = max(0, unlisted - oom.unlisted)
         oom.unlisted += more
         self.counts["caught"] += more
         self.totals["caught"] += more
 
     def settle(self, oom: Oom, outcome: Outcome, at: float) -> None:
-        """An event may come twice. The latest word counts, but "pending" undoes nothing."""
+        """An event may come twice. The latest outcome counts, but "pending" undoes nothing."""
         if outcome != "pending":
             oom.settled_at = max(at, oom.settled_at or at)  # a wall clock can be set back
             self._change(oom, outcome)
 
     def process_gone(self, rank: RankTrack) -> None:
-        """One that ends while its agent is away leaves no word of its last OOM."""
+        """A process that ends while its agent is away never reports the outcome of its last OOM."""
         oom = self._latest.pop(rank, None)
         if oom and oom.outcome == "pending":
             self._change(oom, "unknown")
@@ -158,7 +150,7 @@ def _began(rank: RankTrack) -> Instant:
 
 
 def _precedence(event: Oom | _End) -> int:
-    """Within one report: a launcher answers an error or a kill with signals, and not the other way round."""
+    """Orders simultaneous events: a launcher signals the other ranks after an error or a kill, never before."""
     if isinstance(event, Oom):
         return {"fatal": 0, "unknown": 1}.get(event.outcome, 3)
     return 2 if (event.status or 0) > 0 else 4
@@ -166,15 +158,15 @@ def _precedence(event: Oom | _End) -> int:
 
 def headline(oom: Oom) -> str:
     """Such as "rank 1 (node-3, GPU 1) ran out of memory in step 12 (backward, train.py:40), asking for 2.0 GiB"."""
-    case, requested = oom.case, oom.figures.requested_bytes
-    what = "ran out of host memory" if oom.diagnosis.cause == "host_oom" else "ran out of memory"
+    context, requested = oom.context, oom.context.requested_bytes
+    what = "ran out of host memory" if oom.diagnosis.cause is Cause.HOST_OOM else "ran out of memory"
     text = f"{oom.rank.describe(oom.card)} {'was killed' if oom.outcome == 'killed' else what}"
-    if case.steps or case.phase in ("forward", "backward", "optimizer"):  # otherwise it may take no steps at all
-        text += f" in step {case.steps + 1}"
-    line = f"{case.line.name}:{case.line.number}" if case.line else None
-    if site := ", ".join(filter(None, (case.phase, line))):
+    if context.steps or context.phase in ("forward", "backward", "optimizer"):  # otherwise it may take no steps at all
+        text += f" in step {context.steps + 1}"
+    line = f"{context.line.file.rpartition('/')[2]}:{context.line.number}" if context.line else None
+    if site := ", ".join(filter(None, (context.phase, line))):
         text += f" ({site})"
-    return text + (f", asking for {size(requested)}" if requested and not oom.figures.beyond_any_card else "")
+    return text + (f", asking for {size(requested)}" if requested and not context.beyond_any_card else "")
 
 
 def out_of_memory(fatal: list[Oom]) -> Condition:
@@ -183,6 +175,5 @@ def out_of_memory(fatal: list[Oom]) -> Condition:
     if later := len({oom.rank.rank for oom in fatal} - {first.rank.rank}):
         summary += f" {count(later, 'more rank')} ran out after it."
     summary = " ".join((summary, *diagnosis.advice[:1]))
-    return condition_for(
-        "OutOfMemory", "critical", first.rank, first.card, summary, cause=diagnosis.cause, immediate=True
-    )
+    cause = diagnosis.cause.value
+    return condition_for("OutOfMemory", "critical", first.rank, first.card, summary, cause=cause, immediate=True)

@@ -1,15 +1,17 @@
+from dataclasses import replace
+
 import pytest
 
 from rankmem_core.alerts.findings import CardUse, ProcessUse, find
+from rankmem_core.oom.context import OomContext, OtherProcess
 from rankmem_core.oom.diagnosis import diagnose
-from rankmem_core.oom.figures import OomFigures, OtherProcess, Setup
 from rankmem_core.wording import GIB, MIB
 
 
 def on_40_gib(others=(), **gib):
     figures = {f"{name}_bytes": int(value * GIB) for name, value in gib.items()}
     processes = tuple(OtherProcess(pid, int(used * GIB)) for pid, used in enumerate(others))
-    return OomFigures(total_bytes=40 * GIB, others=processes, **figures)
+    return OomContext(total_bytes=40 * GIB, others=processes, **figures)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def on_40_gib(others=(), **gib):
         ("non_torch", on_40_gib(requested=1, free=0.5, allocated=9, reserved=9, process=39)),
         ("stray_context", on_40_gib(requested=1, free=0.5, allocated=35, reserved=35, process=36, others=[0.5] * 7)),
         ("unknown", on_40_gib(requested=1, free=30, allocated=9, reserved=9)),
-        ("unknown", OomFigures()),
+        ("unknown", OomContext()),
     ],
 )
 def test_causes(cause, figures):
@@ -46,7 +48,7 @@ def test_raising_the_cap_is_not_advised_when_the_card_is_full_too():
 
 
 def test_a_smaller_batch_is_not_advised_while_loading():
-    diagnosis = diagnose(on_40_gib(requested=2, free=1, allocated=38, reserved=38), Setup(phase="loading"))
+    diagnosis = diagnose(replace(on_40_gib(requested=2, free=1, allocated=38, reserved=38), phase="loading"))
     assert "batch" not in " ".join(diagnosis.advice)
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rankmem_cli.readers.explanation import explain_readings
 from rankmem_cli.readers.reading import read
 from rankmem_cli.views.explanation import as_json, as_text
+from rankmem_core.oom.context import OomContext, OtherProcess
 from rankmem_core.oom.diagnosis import diagnose
-from rankmem_core.oom.figures import OomFigures, OtherProcess
 
 SPLINTERS = [
     *(b"\n", b"|", b",", b"0", b"N/A", b'"', b"\\", b"\x1b[", b"\x00", b"\xff", b"<", b"{", b"9" * 5000, b"\\ud800'"),
@@ -46,7 +46,7 @@ def test_long_runs_do_not_hang(unit):
 
 sizes = st.none() | st.integers(0, 1 << 38)
 figures = st.builds(
-    OomFigures,
+    OomContext,
     others=st.lists(st.builds(OtherProcess, st.integers(1, 9), sizes), max_size=3).map(tuple),
     **{f"{name}_bytes": sizes for name in ("requested", "total", "free", "allocated", "reserved", "cap", "process")},
 )

@@ -7,7 +7,7 @@ from rankmem_core.alerts.hysteresis import Condition, Severity
 from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.forecast.samples import CardSample
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.figures import name_process
+from rankmem_core.oom.context import name_process
 from rankmem_core.wording import count, size
 
 NAMED_NEIGHBOURS = 2

@@ -1,0 +1,122 @@
+"""The facts behind a diagnosis, as sentences."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from rankmem_core.oom import memory_model
+from rankmem_core.oom.causes import Cause
+from rankmem_core.oom.context import OomContext, name_largest, used_by
+from rankmem_core.wording import count, duration, size
+
+_WHAT_ROSE: dict[str, str] = {
+    Cause.LEAK: "What stays allocated between steps",
+    Cause.GROWTH: "A step's peak",
+    Cause.NON_TORCH: "Memory outside the allocator",
+    Cause.OTHER_PROCESS: "What other processes hold",
+    Cause.HOST_OOM: "Its RAM",
+}
+
+
+def evidence(cause: Cause, context: OomContext) -> Iterator[str]:
+    yield from _host(context) if context.is_on_host else _request(context)
+    if trend := context.trend:
+        span, pace = duration(trend.seconds), f"{size(trend.bytes_per_second)} a second"
+        if trend.steps and trend.bytes_per_step is not None:
+            span, pace = f"{count(trend.steps, 'step')} ({span})", f"{size(trend.bytes_per_step)} a step"
+        yield f"{_WHAT_ROSE[trend.cause]} rose by {size(trend.grown_bytes)} over {span}, lately by {pace}."
+    if cause is Cause.LEAK:
+        yield from _leak(context)
+    if not context.is_on_host:
+        yield from _owners(cause, context)
+    if cause is Cause.CAPACITY and context.tensors:
+        yield from _model(context)
+
+
+def _host(context: OomContext) -> Iterator[str]:
+    if context.requested_bytes is not None:
+        yield f"It asked for {size(context.requested_bytes)}."
+    if context.source == "worker":
+        yield "The process that was killed was one of its DataLoader workers."
+    if context.history and context.kill == "oom_killer":
+        yield "The kernel counted an OOM kill as it died."
+    if context.history and (host := context.history.host):
+        used = "" if host.used_bytes is None else f"it held {size(host.used_bytes)} of RAM, and "
+        place = "its cgroup's" if host.in_cgroup else "the node's"
+        yield f"When last seen, {used}{size(host.available_bytes)} of {place} {size(host.limit_bytes)} was available."
+
+
+def _request(context: OomContext) -> Iterator[str]:
+    free_bytes, total_bytes = context.free_bytes, context.total_bytes
+    if context.beyond_any_card:
+        yield "It asked for more than 1 EB."
+    elif context.requested_bytes is not None:
+        room = (
+            f", with {size(free_bytes)} of {size(total_bytes)} free" if free_bytes is not None and total_bytes else ""
+        )
+        yield f"It asked for {size(context.requested_bytes)}{room}."
+    elif free_bytes is not None:
+        yield f"The error gives no size; {size(free_bytes)} of the card was free just after it."
+    if context.binding_cap_bytes is not None:
+        yield f"The process is capped at {_with_share(context.binding_cap_bytes, context)}."
+
+
+def _leak(context: OomContext) -> Iterator[str]:
+    grown_bytes, group = memory_model.find_leak(context) or (0, None)
+    if context.early_breakdown and not memory_model.grown_bytes(context, Cause.LEAK):
+        yield f"Tensors outside the model grew by {size(grown_bytes)} since step {context.early_breakdown.steps}."
+    if group:
+        graphs = f"autograd graphs of at least {count(group.graph_nodes, 'operation')}, with all that those saved"
+        holding = graphs if group.graph_nodes else "no autograd graph"
+        yield f"What piled up: {group.describe()}, {size(group.size_bytes)} in all, holding {holding}."
+
+
+def _owners(cause: Cause, context: OomContext) -> Iterator[str]:
+    # A monitored job's report shows the card's breakdown as a table, so it repeats only what bears on the cause.
+    lists_all = context.history is None or memory_model.card_breakdown(context) is None
+    amount = partial(_with_share, context=context) if lists_all else size
+    if lists_all and context.allocated_bytes is not None:
+        yield f"Live tensors held {amount(context.allocated_bytes)}."
+        if context.total_bytes and context.allocated_bytes > context.total_bytes:
+            yield "That is more than the card has: Windows and WSL spill GPU memory into host RAM."
+    if pools_bytes := context.private_pools_bytes:
+        counted = "activations" if context.tensors else "live tensors"
+        yield f"Private pools, such as those of CUDA graphs, keep {size(pools_bytes)}, which counts as {counted}."
+    covers_request = 0 < (context.requested_bytes or 0) <= context.cached_bytes
+    if context.cached_bytes and (lists_all or covers_request or cause is Cause.FRAGMENTATION):
+        largest = "" if context.largest_free_bytes is None else f", the largest of {size(context.largest_free_bytes)}"
+        split = " A leaked tensor keeps the whole block that it was cut from reserved." if cause is Cause.LEAK else ""
+        cached = amount(context.cached_bytes)
+        yield f"PyTorch's cache held {cached}, in blocks that could not serve the request{largest}.{split}"
+    if context.non_torch_bytes and (lists_all or cause is Cause.NON_TORCH):
+        yield f"This process held {amount(context.non_torch_bytes)} outside PyTorch: context, NCCL, libraries."
+    if strays := context.others_in("stray"):
+        contexts = count(len(strays), "context")
+        yield f"{contexts} of the job's processes that work elsewhere held {size(used_by(strays))}."
+    if others := tuple(other for other in context.others if other.role != "stray"):
+        held = amount(used_by(others)) if used_by(others) else "an unknown amount"
+        yield f"{count(len(others), 'other process', 'other processes')} held {held}: {name_largest(others)}."
+    if lists_all and context.unattributed_bytes > memory_model.ORDINARY_OVERHEAD_BYTES:
+        yield f"{amount(context.unattributed_bytes)} was in use with no owner named."
+
+
+def _model(context: OomContext) -> Iterator[str]:
+    model, limit_bytes = memory_model.model_size(context), memory_model.limit_bytes(context)
+    if limit_bytes is None:
+        return
+    if unloaded_bytes := memory_model.unloaded_bytes(context):
+        yield f"Another {size(unloaded_bytes)} of weights had not reached the card."
+    if model.total_bytes > limit_bytes:
+        sizes = {"weights": model.weights_bytes, "gradients": model.gradients_bytes, "state": model.optimizer_bytes}
+        listed = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in sizes.items() if size_bytes)
+        yield f"With no batch at all it needs {size(model.total_bytes)} ({listed}), and can have {size(limit_bytes)}."
+    elif context.phase == "loading":
+        yield "The model was still being built or loaded, so it may need far more than this request."
+    elif model.total_bytes:
+        taken, room = size(model.total_bytes), size(limit_bytes - model.total_bytes)
+        yield f"Weights, gradients and the optimizer's state take {taken}, leaving {room} for the rest."
+
+
+def _with_share(size_bytes: int, context: OomContext) -> str:
+    if not context.total_bytes or size_bytes < 0.01 * context.total_bytes:
+        return size(size_bytes)
+    return f"{size(size_bytes)} ({size_bytes / context.total_bytes:.0%} of the card)"
