@@ -26,7 +26,5 @@ def ask_agent(socket_path: str, method: str, timeout_seconds: float = ANSWER_SEC
     except OSError as error:
         raise SetupError(f"cannot use {socket_path}: {error.strerror}" if error.errno else silence) from None
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise SetupError(f"the agent at {socket_path} is too old for this command") from None
         is_silence = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
         raise SetupError(silence if is_silence else error.details()) from None

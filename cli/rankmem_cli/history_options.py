@@ -9,31 +9,27 @@ from typing import Any
 
 from rankmem_cli import options
 from rankmem_collector.history.settings import HistorySettings, Retention
+from rankmem_core.wording import MIB
 
-_MIB = 1 << 20
-_LIMITS = {
-    "--keep-days": (Retention.days, "Days for which history keeps a job."),
-    "--keep-jobs": (Retention.jobs, "The most jobs that history keeps."),
-    "--keep-mib": (Retention.size_bytes // _MIB, "The most MiB that history's jobs take."),
-}
+_limit = functools.partial(options.flag, type=options.POSITIVE_COUNT, show_default=True)
 
 
 def history_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command one argument for them all, `history`, which is None with --no-history."""
 
+    @options.data_dir
+    @_limit("--keep-days", default=Retention.days, help="Days for which history keeps a job.")
+    @_limit("--keep-jobs", default=Retention.jobs, help="The most jobs that history keeps.")
+    @_limit("--keep-mib", default=Retention.size_bytes // MIB, help="The most MiB that history's jobs take.")
+    @options.flag("--no-history", is_flag=True, help="Store no jobs.")
     @functools.wraps(command)
     def with_history(
         *, data_dir: Path, keep_days: int, keep_jobs: int, keep_mib: int, no_history: bool, **others: Any
     ) -> None:
-        retention = Retention(keep_days, keep_jobs, keep_mib * _MIB)
+        retention = Retention(keep_days, keep_jobs, keep_mib * MIB)
         command(history=None if no_history else HistorySettings(data_dir, retention), **others)
 
-    flagged = options.flag("--no-history", is_flag=True, help="Store no jobs.")(with_history)
-    for name, (default, text) in reversed(_LIMITS.items()):
-        flagged = options.flag(name, type=options.whole_number(1), default=default, show_default=True, help=text)(
-            flagged
-        )
-    return options.data_dir(flagged)
+    return with_history
 
 
 def check_folder(history: HistorySettings | None) -> None:

@@ -1,6 +1,5 @@
 """Flags that several commands share. Every flag is also a RANKMEM_* variable."""
 
-import contextlib
 import os
 import socket
 import tempfile
@@ -30,14 +29,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # click 8.1's takes no
             self.fail(str(error), param, ctx)
 
 
-def whole_number(least: int, most: int = 10**9) -> Parsed:
-    def parse(text: str) -> int:
-        with contextlib.suppress(ValueError):
-            if least <= int(text) <= most:
-                return int(text)
-        raise ValueError(f"{text!r} is not a whole number from {least} to {most:,}")
-
-    return Parsed("N", parse)
+class Integer(click.IntRange):
+    name = "integer"  # or click would say that "x is not a valid integer range"
 
 
 def _name(text: str) -> str:
@@ -49,6 +42,7 @@ def _name(text: str) -> str:
 ADDRESS = Parsed("HOST:PORT", Address.parse)
 ADDRESSES = Parsed("HOST:PORT,...", lambda text: ",".join(map(str, Address.parse_list(text))))
 NAME = Parsed("NAME", _name)
+COUNT, POSITIVE_COUNT = Integer(0, 10**9), Integer(1, 10**9)
 PATH = click.Path(path_type=Path, readable=False)
 
 

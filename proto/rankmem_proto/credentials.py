@@ -1,13 +1,14 @@
 """Tokens and certificates. Their files are read again as they are used, so a renewal needs no restart."""
 
-import codecs
+import contextlib
+import fcntl
 import logging
 import math
 import os
 import re
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 REREAD_SECONDS = 1.0
 FILE_LIMIT_BYTES = 4 << 20
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "latin_1"]
 _TOKEN = re.compile(r"[!-~]{1,1024}")  # what both HTTP and gRPC can carry
 
 Value = TypeVar("Value")
@@ -61,14 +63,17 @@ class _Renewed(Generic[Value]):
 
 
 def _content(path: Path) -> bytes:
+    """The file in UTF-8, with plain line ends and no padding, however it was saved."""
+    from charset_normalizer import from_bytes  # 3 MiB, which a process with no credentials can do without
+
     try:
         with path.open("rb") as file:
-            content = file.read(FILE_LIMIT_BYTES)
+            saved = file.read(FILE_LIMIT_BYTES)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
-        return content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+    # With its defaults the library takes some random tokens for noise, or for Chinese.
+    text = str(from_bytes(saved, cp_isolation=_ENCODINGS, threshold=math.inf).best() or "").replace("\0", "")
+    return "".join(line.strip(" \t\x1a") + "\n" for line in text.splitlines()).encode()
 
 
 class Tokens:
@@ -84,7 +89,7 @@ class Tokens:
         return self._renewed.current()
 
     def _parse(self, contents: list[bytes | None]) -> tuple[str, ...]:
-        text = self._source if isinstance(self._source, str) else (contents[0] or b"").decode(errors="replace")
+        text = self._source if isinstance(self._source, str) else (contents[0] or b"").decode()
         tokens = tuple(filter(None, map(str.strip, text.splitlines())))
         if not tokens or not all(map(_TOKEN.fullmatch, tokens)):
             fault = "a token is one word of ASCII on a line of its own" if tokens else "it is empty"
@@ -99,6 +104,23 @@ class Pems:
     ca: bytes | None
     server_context: ssl.SSLContext  # the same three, for HTTP
 
+    def load_pair_into(self, context: ssl.SSLContext) -> None:
+        """The ssl module reads only from paths, and cannot decode the files as they were saved."""
+        if self.cert and self.key:
+            with _as_path(self.cert) as cert, _as_path(self.key) as key:
+                context.load_cert_chain(cert, key, password="")
+
+
+@contextlib.contextmanager
+def _as_path(content: bytes) -> Iterator[str]:
+    """Through a pipe, so that no key is written to a disk."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, len(content))
+            pipe.write(content)
+        yield f"/proc/self/fd/{reading}"
+
 
 class Tls:
     def __init__(self, cert: Path | None, key: Path | None, ca: Path | None) -> None:
@@ -110,34 +132,28 @@ class Tls:
         return self._renewed.current()
 
     def _parse(self, contents: list[bytes | None]) -> Pems:
-        # grpcio takes anything and then fails each handshake, so the ssl module looks first.
+        # grpcio takes anything and then fails each handshake, so the ssl module checks the files first.
         cert, key, ca = contents
+        if (cert is None) != (key is None):
+            raise SetupError("--tls-cert and --tls-key go together")
+        kinds = (self.cert, cert, "CERTIFICATE"), (self.key, key, "PRIVATE KEY"), (self.ca, ca, "CERTIFICATE")
+        for path, content, kind in kinds:
+            if content is not None and f"{kind}-----".encode() not in content:
+                raise SetupError(f"cannot use {path}: it holds no {kind.lower()} in PEM form")
+        if key and b"ENCRYPTED" in key:
+            raise SetupError(f"cannot use {self.key}: it has a passphrase; `openssl pkey` writes it without one")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_TICKET  # a resumed session would outlive its CA
         context.num_tickets = 0
-        if (cert is None) != (key is None):
-            raise SetupError("--tls-cert and --tls-key go together")
-        if self.cert:
-            self._load_pair(context, self.cert, cert or b"", key or b"")
+        pems = Pems(cert, key, ca, context)
+        try:
+            pems.load_pair_into(context)
+        except OSError:
+            raise SetupError(f"cannot use {self.key}: it is not the key of {self.cert}, or one is damaged") from None
         if ca is not None:
             try:
-                context.load_verify_locations(cadata=_pem(self.ca, ca, "CERTIFICATE").decode("ascii", "ignore"))
+                context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
             except ssl.SSLError:
                 raise SetupError(f"cannot use {self.ca}: a certificate in it is damaged") from None
             context.verify_mode = ssl.CERT_OPTIONAL  # /healthz needs none, and a browser has a token instead
-        return Pems(cert, key, ca, context)
-
-    def _load_pair(self, context: ssl.SSLContext, path: Path, cert: bytes, key: bytes) -> None:
-        _pem(path, cert, "CERTIFICATE")
-        if b"ENCRYPTED" in _pem(self.key, key, "PRIVATE KEY"):
-            raise SetupError(f"cannot use {self.key}: it has a passphrase; `openssl pkey` writes it without one")
-        try:
-            context.load_cert_chain(path, self.key, password="")
-        except OSError:
-            raise SetupError(f"cannot use {self.key}: it is not the key of {path}, or one of them is damaged") from None
-
-
-def _pem(path: Path | None, content: bytes, kind: str) -> bytes:
-    if f"{kind}-----".encode() not in content:
-        raise SetupError(f"cannot use {path}: it holds no {kind.lower()} in PEM form")
-    return content
+        return pems

@@ -245,6 +245,15 @@ def test_a_certificates_dates(tmp_path, monkeypatch, days, days_later, status, w
     assert finding.status == "failed" and "holds no certificate" in finding.detail
 
 
+def test_a_certificate_that_only_openssl_can_read_is_a_warning(tmp_path):
+    certs = Certificates(tmp_path / "certs")
+    trusted = ["openssl", "x509", "-in", "agent.pem", "-addtrust", "clientAuth", "-out", "trusted.pem"]
+    subprocess.run(trusted, cwd=certs.folder, check=True)
+    trust = ClientTrust(Tls(certs.folder / "trusted.pem", certs.folder / "agent.key", certs.ca))
+    own, ca = certificates.check(trust, None)
+    assert (own.status, ca.status) == ("warning", "ok") and "trusted.pem cannot be read" in own.detail
+
+
 def test_a_check_that_never_ends_is_given_up(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "ca.pem")
     monkeypatch.setattr(examination, "PATIENCE_SECONDS", 1)

@@ -14,6 +14,8 @@ import psutil
 import pytest
 import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rankmem_client.client import Client, UnreachableError
 from rankmem_client.members import Directory
@@ -261,6 +263,9 @@ def test_a_certificate_stands_in_only_for_tokens_that_were_not_given(certs):
     assert ServerTrust(tls, None, readers).role(digest("r"), []) == Role.READER
 
 
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]
+
+
 @pytest.mark.parametrize(
     "saved",
     [b"a\nb", b"a\r\nb\r\n", b"a\rb\r", codecs.BOM_UTF8 + b"a\nb\n", "a\r\nb\r\n".encode("utf-16"), b"\n a \n\n\tb\n"],
@@ -268,6 +273,24 @@ def test_a_certificate_stands_in_only_for_tokens_that_were_not_given(certs):
 def test_tokens_are_read_however_they_were_saved(tmp_path, saved):
     (tmp_path / "token").write_bytes(saved)
     assert Tokens(tmp_path / "token").current() == ("a", "b")
+
+
+@given(st.text(st.characters(min_codepoint=0x21, max_codepoint=0x7E), min_size=1), st.sampled_from(ENCODINGS))
+def test_no_token_is_mistaken_for_text_in_another_encoding(tmp_path, token, encoding):
+    (tmp_path / "token").write_bytes(token.encode(encoding))
+    assert Tokens(tmp_path / "token").current() == (token,)
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-16", "\r\n"), ("utf-8-sig", "\r"), ("cp1252", " \n  ")])
+def test_certificates_and_keys_work_however_they_were_saved(bare_host, certs, encoding, line_end):
+    context, reader = certs.context("reader"), certs.trust("reader")
+    reader.pems()  # read before the files change
+    for name in ("collector.pem", "collector.key", "ca.pem"):
+        text = "subject=Zürich\n" + (certs.folder / name).read_text()
+        (certs.folder / name).write_bytes(text.replace("\n", line_end).encode(encoding))
+    collector = bare_host.collector(*certs.mutual("collector"))
+    assert reading(collector, reader) is None
+    assert get(f"{collector.url}/metrics", context).status == 200
 
 
 def test_a_bad_file_gets_one_line_that_repeats_no_secret(certs):

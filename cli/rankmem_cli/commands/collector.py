@@ -21,7 +21,7 @@ from rankmem_proto.trust import ServerTrust
 
 log = logging.getLogger(__name__)
 
-_LIMIT = options.whole_number(1, 10**12)
+_LIMIT = options.Integer(1)
 
 
 @click.command()
@@ -34,8 +34,8 @@ _LIMIT = options.whole_number(1, 10**12)
 @options.flag("--max-series", type=_LIMIT, default=Limits.series, show_default=True, help="The most series.")
 @options.flag(
     "--worst-ranks",
-    type=options.whole_number(0),
-    help="Export no cards, and of each job only its N tightest ranks, each stage's fullest, and those in alerts.",
+    type=options.COUNT,
+    help="Export no cards, and of each job only this many tightest ranks, each stage's fullest, and those in alerts.",
 )
 def collector(
     listen: Address,

@@ -11,7 +11,7 @@ from rankmem_cli.views.tables import show, text
 
 
 @click.command()
-@options.flag("--limit", type=options.whole_number(0), default=40, show_default=True, help="How many; 0 for all.")
+@options.flag("--limit", type=options.COUNT, default=40, show_default=True, help="How many; 0 for all.")
 @source_flags
 def jobs(sources: Sources, wants_json: bool, limit: int) -> None:
     """List live and finished jobs, newest first."""

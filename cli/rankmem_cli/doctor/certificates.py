@@ -1,20 +1,20 @@
 """Can the certificates be used, and for how much longer?"""
 
-import base64
 import contextlib
-import re
 import socket
 import ssl
 import stat
 import time
-from collections.abc import Iterator
-from datetime import datetime, timezone
+from collections.abc import Callable
+from pathlib import Path
+
+from cryptography.x509 import Certificate, load_der_x509_certificate, load_pem_x509_certificates
 
 from rankmem_cli.doctor.finding import Finding
 from rankmem_client.members import Directory, Member
 from rankmem_core.wording import duration
 from rankmem_proto.address import Address, SetupError
-from rankmem_proto.credentials import Tls
+from rankmem_proto.credentials import Pems
 from rankmem_proto.trust import ClientTrust
 
 HANDSHAKE_SECONDS = 3.0
@@ -22,8 +22,6 @@ NOTICE_SECONDS = 14 * 86400
 NOTICE_SHARE_OF_LIFE = 0.2  # one that lives for a day is not always about to expire
 _CHECK = "certificates"
 _RENEW = "Renew it, as docs/security.md shows. The new files are picked up with no restart."
-_PEM = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----(.*?)-----END", re.DOTALL)
-_VERSION_TAG, _UTC_TIME_TAG = 0xA0, 0x17
 
 
 def check(trust: ClientTrust, listed: str | None) -> list[Finding]:
@@ -35,19 +33,27 @@ def check(trust: ClientTrust, listed: str | None) -> list[Finding]:
     except SetupError as error:
         return [Finding(_CHECK, "failed", str(error), "Mend the file, or make it anew as docs/security.md shows.")]
     findings = []
-    if pems.cert:
-        findings.append(_judge(str(tls.cert), *_validities(pems.cert)[0]))
+    if pems.cert:  # a chain starts with its holder's own certificate
+        findings.append(_judge_file(tls.cert, pems.cert, lambda chain: chain[0]))
     if pems.ca:  # an old CA may stay in the file beside its successor
-        findings.append(_judge(str(tls.ca), *max(_validities(pems.ca), key=lambda validity: validity[1])))
+        findings.append(_judge_file(tls.ca, pems.ca, lambda cas: max(cas, key=lambda ca: ca.not_valid_after_utc)))
     if tls.key and tls.key.stat().st_mode & stat.S_IROTH:
         findings.append(Finding(_CHECK, "warning", f"{tls.key} is readable by all", f"chmod o-r {tls.key}"))
     for member in Directory(Address.parse_list(listed)).members() if listed else ():
-        if served := _served(member, tls):
-            findings.append(_judge(f"the certificate of the collector at {member.key}", *_validity(served)))
+        if served := _served(member, pems):
+            findings.append(_judge(f"the certificate of the collector at {member.key}", served))
     return findings
 
 
-def _judge(name: str, start: float, end: float) -> Finding:
+def _judge_file(path: Path | None, pem: bytes, choose: Callable[[list[Certificate]], Certificate]) -> Finding:
+    try:
+        return _judge(str(path), choose(load_pem_x509_certificates(pem)))
+    except ValueError:  # OpenSSL, which is more lenient, has accepted the file
+        return Finding(_CHECK, "warning", f"the dates in {path} cannot be read", f"openssl x509 -dates -in {path}")
+
+
+def _judge(name: str, certificate: Certificate) -> Finding:
+    start, end = certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
     now = time.time()
     if now < start:
         return Finding(_CHECK, "failed", f"{name} is valid only in {duration(start - now)}", "Check this node's clock.")
@@ -58,43 +64,17 @@ def _judge(name: str, start: float, end: float) -> Finding:
     return Finding(_CHECK, "ok", f"{name} is valid for {duration(end - now)}")
 
 
-def _served(member: Member, tls: Tls) -> bytes | None:
-    """Not verified, so that an expired one can be read. The collector's own check tells of any failure."""
+def _served(member: Member, pems: Pems) -> Certificate | None:
+    """A collector's certificate, unverified so that an expired one can be read. `collectors.check` reports failures."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
+    pems.load_pair_into(context)
     if member.address:
-        with contextlib.suppress(OSError), socket.create_connection(member.address, HANDSHAKE_SECONDS) as plain:
-            if tls.cert:
-                context.load_cert_chain(tls.cert, tls.key)
-            with context.wrap_socket(plain, server_hostname=member.name) as secured:
-                return secured.getpeercert(binary_form=True)
+        with (
+            contextlib.suppress(OSError, ValueError),
+            socket.create_connection(member.address, HANDSHAKE_SECONDS) as plain,
+            context.wrap_socket(plain, server_hostname=member.name) as secured,
+        ):
+            return load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
     return None
-
-
-def _validities(pem: bytes) -> list[tuple[float, float]]:
-    return [_validity(base64.b64decode(text)) for text in _PEM.findall(pem)]
-
-
-def _validity(der: bytes) -> tuple[float, float]:
-    """The ssl module reads the dates only of a CA or of a peer that it has verified. RFC 5280, section 4.1."""
-    _, certificate = next(_elements(der))
-    _, signed = next(_elements(certificate))
-    _serial, _algorithm, _issuer, validity, *_ = (content for tag, content in _elements(signed) if tag != _VERSION_TAG)
-    start, end = (_seconds(tag, content.decode()) for tag, content in _elements(validity))
-    return start, end
-
-
-def _seconds(tag: int, text: str) -> float:
-    century = ("19" if text >= "50" else "20") if tag == _UTC_TIME_TAG else ""
-    return datetime.strptime(century + text, "%Y%m%d%H%M%SZ").replace(tzinfo=timezone.utc).timestamp()
-
-
-def _elements(der: bytes) -> Iterator[tuple[int, bytes]]:
-    while der:
-        tag, length, start = der[0], der[1], 2
-        if length & 0x80:  # the rest of the byte counts the bytes of the length
-            start += length & 0x7F
-            length = int.from_bytes(der[2:start], "big")
-        yield tag, der[start : start + length]
-        der = der[start + length :]

@@ -47,8 +47,6 @@ def _try(name: str, describe: Callable[[], Description], fix: str) -> tuple[Find
     except SetupError as error:
         return Finding("collector", "failed", str(error), fix), Finding("clock", "skipped", f"no time from {name}")
     answer = Finding("collector", "ok", f"{name} answers, and is version {description.version}")
-    if not description.HasField("at"):
-        return answer, Finding("clock", "skipped", f"{name} is too old to tell the time")
     # It read its clock at some time during the call, so only what lies outside that is surely skew.
     ahead_seconds, behind_seconds = description.at - time.time(), asked_at - description.at
     skew_seconds = max(ahead_seconds, behind_seconds)

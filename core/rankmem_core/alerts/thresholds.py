@@ -1,73 +1,82 @@
 """Every threshold that decides an alert, with its reason. The `[thresholds]` table of the settings file sets them."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+# What a settings file may give. The bounds also keep out NaN and infinity.
+Share = Annotated[float, Meta(ge=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Count = Annotated[int, Meta(ge=0, le=10**9)]
 
 
 @dataclass(frozen=True)
 class Thresholds:
     # A trend counts once it has lasted this many samples, seconds and steps: warm-ups are shorter.
-    trend_samples: int = 8
-    trend_seconds: float = 7.0
-    trend_steps: int = 20
+    trend_samples: Count = 8
+    trend_seconds: Amount = 7.0
+    trend_steps: Count = 20
     # Noise makes short runs upwards, so a trend must also take this share of the headroom, or rise this many times.
-    trend_used_share: float = 0.05
-    trend_rises: int = 20
+    trend_used_share: Share = 0.05
+    trend_rises: Count = 20
     # A trend that would take longer than this to matter is not reported.
-    horizon_seconds: float = 30 * 86400.0
+    horizon_seconds: Amount = 30 * 86400.0
 
     # A trend is a warning once it has taken this share of the headroom that it began with. Until then a cache that
     # will level off looks just like a leak. At one half, a steady leak has as long to go as it has lasted.
-    warn_used_share: float = 0.5
+    warn_used_share: Share = 0.5
     # The same for a trend that counts inactive split blocks. It is higher, since some of those get used again.
-    warn_stranding_used_share: float = 0.55
+    warn_stranding_used_share: Share = 0.55
     # Caches do not speed up, so a leak that does is a warning from this share,
-    warn_speeding_used_share: float = 0.15
+    warn_speeding_used_share: Share = 0.15
     # when the time left is this share of the time that it has lasted.
-    warn_speeding_time_share: float = 0.75
+    warn_speeding_time_share: Share = 0.75
     # With more time left than this, nobody needs waking.
-    warn_eta_seconds: float = 86400.0
+    warn_eta_seconds: Amount = 86400.0
     # A trend is critical with this share of the headroom taken, and this little time left: about one checkpoint.
-    critical_used_share: float = 0.75
-    critical_eta_seconds: float = 600.0
+    critical_used_share: Share = 0.75
+    critical_eta_seconds: Amount = 600.0
 
     # Below this share of its card a rank is tight: one longer batch or one more library can end it.
-    tight_share: float = 0.05
+    tight_share: Share = 0.05
 
     # Ranks or stages are imbalanced when the gap is this share of the card, which is enough to matter,
-    imbalance_share_of_card: float = 0.05
+    imbalance_share_of_card: Share = 0.05
     # and this share of the fullest, which is more than batches of different lengths explain.
-    imbalance_share_of_fullest: float = 0.20
+    imbalance_share_of_fullest: Share = 0.20
     # Where all the others agree to within this share,
-    equal_peers_share: float = 0.03
+    equal_peers_share: Share = 0.03
     # a smaller gap already stands out: this share of the card, and this share of the peers.
-    outlier_share_of_card: float = 0.025
-    outlier_share_of_peers: float = 0.08
+    outlier_share_of_card: Share = 0.025
+    outlier_share_of_peers: Share = 0.08
 
     # Optimizer state appears in the first step, so ranks are compared only after this many,
-    settle_steps: int = 2
+    settle_steps: Count = 2
     # or after this long if they take no steps.
-    settle_seconds: float = 20.0
+    settle_seconds: Amount = 20.0
 
     # Stray contexts count from this share of the card, which is about one of them on the largest cards,
-    stray_share: float = 0.003
+    stray_share: Share = 0.003
     # and other processes from this one, which is more than a desktop.
-    foreign_share: float = 0.02
+    foreign_share: Share = 0.02
 
     # A job has stalled when it has done nothing for this long,
-    stall_seconds: float = 30.0
+    stall_seconds: Amount = 30.0
     # and for this many times its longest pause so far, which may have been a step or a checkpoint.
-    stall_pauses: float = 3.0
+    stall_pauses: Amount = 3.0
     # A job that takes no steps may be preparing data, so it has this long to use its cards.
-    unused_seconds: float = 600.0
+    unused_seconds: Amount = 600.0
 
     # A condition must last this long to fire, so one odd sample never does.
-    fire_after_seconds: float = 3.0
+    fire_after_seconds: Amount = 3.0
     # A condition must be absent this long to clear, or to be downgraded.
-    clear_after_seconds: float = 30.0
+    clear_after_seconds: Amount = 30.0
     # And while an alert fires, its limits are eased by this share, so that a figure on the line does not flap.
-    easing_share: float = 0.25
+    easing_share: Share = 0.25
 
     # OutOfMemory fires for this long, which is enough for any scrape and for Alertmanager to page.
-    oom_fires_seconds: float = 300.0
+    oom_fires_seconds: Amount = 300.0
     # Alertmanager ends an alert this long after it was last sent. It is sent four times in that span.
-    lapse_seconds: float = 40.0
+    # With less than a second, an alert would lapse before it arrived.
+    lapse_seconds: Annotated[float, Meta(ge=1, le=1e9)] = 40.0
