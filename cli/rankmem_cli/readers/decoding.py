@@ -1,30 +1,21 @@
-"""Turns a file, however it was compressed or encoded, into a stream of UTF-8 chunks."""
+"""Turns a file, however it was compressed or encoded, into UTF-8."""
 
-import bz2
 import codecs
 import gzip
 import io
 import itertools
-import lzma
-import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import cast
 
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+import charset_normalizer
+from xopen import xopen
 
 CHUNK_BYTES = 1 << 20
+SAMPLE_BYTES = 4096
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through `zstd -dc`",
     b"\x89PNG": "a picture; paste the text itself",
     b"\xff\xd8\xff": "a picture; paste the text itself",
     b"%PDF-": "a PDF; paste the text itself",
@@ -33,6 +24,15 @@ _NOT_TEXT = {
 
 class UnreadableError(Exception):
     """The file holds no text that can be read."""
+
+
+class _Unnamed(io.BufferedReader):
+    """xopen trusts a name's extension over the content, but browsers unpack a .gz and keep its name."""
+
+    name = ""
+
+    def close(self) -> None:
+        """The stream is the caller's to close."""
 
 
 class Chunks:
@@ -44,7 +44,7 @@ class Chunks:
 
     def __iter__(self) -> Iterator[bytes]:
         chunks = self._decompressed()
-        first = next(chunks, b"")
+        first = next(chunks)
         for magic, what in _NOT_TEXT.items():
             if first.startswith(magic):
                 raise UnreadableError(f"it is {what}")
@@ -52,21 +52,19 @@ class Chunks:
             raise UnreadableError("its compressed data is damaged")
         chunks = itertools.chain([first], chunks)
         if encoding := _wide_encoding(first):
-            decoder = codecs.getincrementaldecoder(encoding)("replace")
-            chunks = (decoder.decode(chunk).encode() for chunk in chunks)
+            return (text.encode() for text in codecs.iterdecode(chunks, encoding, "replace"))
         return chunks
 
     def _decompressed(self) -> Iterator[bytes]:
-        head = self._stream.read(6)
-        stream = _decompressor(head, io.BufferedReader(_Rejoined(head, self._stream)))
         chunk = bytearray()
         try:
-            while piece := stream.read1(CHUNK_BYTES):
-                chunk += piece
-                if len(chunk) >= CHUNK_BYTES:
-                    yield bytes(chunk)
-                    chunk.clear()
-        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            with _decompress(_Unnamed(self._stream)) as stream:
+                while piece := stream.read1(1 << 16):
+                    chunk += piece
+                    if len(chunk) >= CHUNK_BYTES:
+                        yield bytes(chunk)
+                        chunk.clear()
+        except Exception as error:  # each codec has errors of its own
             if isinstance(error, OSError) and error.errno is not None:
                 raise  # the disk's fault, not the data's
             self.damaged = True
@@ -82,38 +80,21 @@ def whole_text(stream: io.BufferedIOBase, limit_bytes: int) -> str:
             raise UnreadableError(f"it is larger than {limit_bytes >> 20} MiB")
     try:
         text = data.decode()
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # what Windows calls ANSI
+    except UnicodeDecodeError:  # not left to charset_normalizer, which takes some valid UTF-8, such as "€5", for cp1252
+        text = data.decode("cp1252", "replace")
     return text.lstrip("\ufeff").rstrip("\x1a\0 \t\r\n")
 
 
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        return self._head.readinto(buffer) or self._rest.readinto(buffer)
-
-
-def _decompressor(head: bytes, stream: io.BufferedReader) -> io.BufferedIOBase:
-    if head.startswith(b"\x1f\x8b"):
+def _decompress(stream: io.BufferedReader) -> io.BufferedIOBase:
+    # xopen's gzip backend drops the text just before a break, and the end of a killed job's log is where its OOM is.
+    if stream.peek(2).startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=stream)
-    if head.startswith(b"BZh") and head.endswith(b"1A"):
-        return bz2.BZ2File(stream)
-    return lzma.LZMAFile(stream) if head == b"\xfd7zXZ\x00" else stream
+    return cast(io.BufferedIOBase, xopen(stream, "rb", threads=0))
 
 
 def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    sample = start[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if abs(even - odd) > len(sample) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    sample = start[: min(len(start), SAMPLE_BYTES) // 4 * 4]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
+    # One damaged byte can make UTF-8 pass for UTF-16, but real UTF-16 has a byte-order mark or many zero bytes.
+    is_wide = match and match.encoding != "utf_8" and (match.bom or sample.count(0) > len(sample) / 4)
+    return match.encoding if match and is_wide else None
