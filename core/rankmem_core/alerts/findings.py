@@ -1,4 +1,4 @@
-"""What stands out in one look at a node's cards, such as nvidia-smi gives."""
+"""What stands out in one sample of a node's cards, such as nvidia-smi gives."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from rankmem_core.wording import MIB, count, size
 
 NEAR_FULL_SHARE = 0.90
 IDLE_BYTES, IDLE_SHARE = 500 * MIB, 0.01  # below either, a card holds a desktop or a bare context at most
-STRAY_SHARE_OF_HOME = 0.6
+STRAY_SHARE = 0.6  # the most that a stray context holds, beside its process's main use
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Finding:
 
 def find(cards: Sequence[CardUse], processes: Sequence[ProcessUse]) -> list[Finding]:
     compute = [process for process in processes if not process.graphics_only]
-    strays = _strays(compute) or _lookalike_strays(cards, compute)
+    strays = _strays(compute) or _strays_on_one_card(cards, compute)
     busy = {process.gpu for process in set(compute) - set(strays)}
     working = [card for card in cards if _is_working(card, processes, card.index in busy)]
     return [*_stray_findings(strays), *_imbalances(working), *_near_full(cards)]
@@ -53,7 +53,7 @@ def _used(holder: CardUse | ProcessUse) -> int:
 
 
 def _is_context_beside(process: ProcessUse, larger: ProcessUse) -> bool:
-    return SMALLEST_CONTEXT_BYTES <= _used(process) <= min(LARGEST_CONTEXT_BYTES, STRAY_SHARE_OF_HOME * _used(larger))
+    return SMALLEST_CONTEXT_BYTES <= _used(process) <= min(LARGEST_CONTEXT_BYTES, STRAY_SHARE * _used(larger))
 
 
 def _by_card(processes: Sequence[ProcessUse]) -> dict[int | None, list[ProcessUse]]:
@@ -64,18 +64,18 @@ def _by_card(processes: Sequence[ProcessUse]) -> dict[int | None, list[ProcessUs
 
 
 def _strays(processes: Sequence[ProcessUse]) -> list[ProcessUse]:
-    """Small holdings of processes that work on another card."""
-    homes = {process.pid: process for process in sorted(processes, key=_used)}
+    """Small CUDA contexts of processes that work on another card."""
+    largest = {process.pid: process for process in sorted(processes, key=_used)}
     strays = []
     for gpu, here in _by_card(processes).items():
-        visitors = [one for one in here if homes[one.pid].gpu != gpu and _is_context_beside(one, homes[one.pid])]
+        small = [one for one in here if largest[one.pid].gpu != gpu and _is_context_beside(one, largest[one.pid])]
         # One process alone on several cards may well work on all of them, as under DataParallel.
-        if len(visitors) > 1 or any(homes[process.pid].gpu == gpu for process in here):
-            strays += visitors
+        if len(small) > 1 or any(largest[process.pid].gpu == gpu for process in here):
+            strays += small
     return strays
 
 
-def _lookalike_strays(cards: Sequence[CardUse], processes: Sequence[ProcessUse]) -> list[ProcessUse]:
+def _strays_on_one_card(cards: Sequence[CardUse], processes: Sequence[ProcessUse]) -> list[ProcessUse]:
     """Where only one card's rows were pasted: equal small copies of the program that fills it."""
     if len(cards) == 1 or len(_by_card(processes)) != 1:
         return []
@@ -107,7 +107,7 @@ def _imbalances(working: Sequence[CardUse]) -> Iterator[Finding]:
     while remaining:
         fullest, *rest = remaining
         capacity = fullest.total_bytes or 0
-        # Unlike cards seldom serve one job.
+        # Cards of different sizes seldom serve one job, so they are not compared.
         peers = [card for card in rest if abs((card.total_bytes or 0) - capacity) <= 0.1 * capacity]
         remaining = [card for card in rest if card not in peers]
         if peers and stands_out(_used(fullest), capacity, [_used(peer) for peer in peers], Thresholds()):

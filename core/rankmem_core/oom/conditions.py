@@ -36,12 +36,6 @@ def rose(context: OomContext, cause: Cause) -> bool:
     return grown_bytes is not None and grown_bytes >= context.shortfall_bytes
 
 
-def peak_grew(context: OomContext) -> bool:
-    """Growing shapes fragment the cache. If the cache would have served, the job need not shrink."""
-    card_refused = not (context.is_in_library or reached_cap(context) or card_had_room(context))
-    return rose(context, Cause.GROWTH) and not (card_refused and fragmented(context))
-
-
 def library_crowded_out(context: OomContext) -> bool:
     least_bytes = max(_share(NEIGHBOUR_SHARE, context), context.non_torch_bytes)
     return context.is_in_library and bool(context.total_bytes) and _neighbours_bytes(context) >= least_bytes

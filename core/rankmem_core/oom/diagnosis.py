@@ -1,7 +1,7 @@
 """The one diagnosis of an OOM, for a monitored job and for a log alike: the first row of RULES that applies."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -32,6 +32,13 @@ class Rule(NamedTuple):
     unknown: str | None = None  # what a log cannot tell; for Cause.UNKNOWN, what a monitor cannot tell either
 
 
+def _peak_grew(context: OomContext) -> bool:
+    """Growing shapes fragment the cache. If the cache would have served, the job need not shrink."""
+    if not conditions.rose(context, Cause.GROWTH):
+        return False
+    return find_rule(replace(context, history=None)).cause is not Cause.FRAGMENTATION
+
+
 _WHAT_FILLED_RAM = "What filled the host's RAM."
 _WHOSE_PROCESSES = "Whether the other processes are ranks of this job or someone else's."
 _WHICH_TENSORS = "What the tensors were, and whether they piled up over time: at its last moment a leak looks the same."
@@ -53,7 +60,7 @@ RULES = (
     # What rose over time explains the last moment, so it comes first. Only a context with history can show it.
     Rule(Cause.LEAK, conditions.leaked, advice.stop_leak,
          "Tensors that outlive their step piled up until there was no room left."),
-    Rule(Cause.GROWTH, conditions.peak_grew, advice.limit_growth,
+    Rule(Cause.GROWTH, _peak_grew, advice.limit_growth,
          "Each step needed more than the last until one did not fit, though the memory kept between steps was steady."),
     Rule(Cause.NON_TORCH, lambda context: conditions.rose(context, Cause.NON_TORCH), advice.limit_libraries,
          "This process's memory outside PyTorch's allocator grew until there was no room left."),
@@ -101,8 +108,12 @@ RULES = (
 # fmt: on
 
 
+def find_rule(context: OomContext) -> Rule:
+    return next(rule for rule in RULES if rule.applies(context))
+
+
 def diagnose(context: OomContext) -> Diagnosis:
-    rule = next(rule for rule in RULES if rule.applies(context))
+    rule = find_rule(context)
     summary = rule.summary.format(source=context.source)
     if context.is_in_library and context.source not in summary:
         summary += f" It was {context.source} that then failed to allocate."

@@ -2,20 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from rankmem_core.alerts.findings import CardUse, ProcessUse, find
-from rankmem_core.oom.context import OomContext, OtherProcess
-from rankmem_core.oom.diagnosis import diagnose
-from rankmem_core.wording import GIB, MIB
+from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, TensorGroup
+from rankmem_core.oom.causes import Cause
+from rankmem_core.oom.context import History, OomContext, OtherProcess
+from rankmem_core.oom.diagnosis import RULES, diagnose
+from rankmem_core.wording import GIB
 
 
 def on_40_gib(others=(), **gib):
-    figures = {f"{name}_bytes": int(value * GIB) for name, value in gib.items()}
+    context = {f"{name}_bytes": int(value * GIB) for name, value in gib.items()}
     processes = tuple(OtherProcess(pid, int(used * GIB)) for pid, used in enumerate(others))
-    return OomContext(total_bytes=40 * GIB, others=processes, **figures)
+    return OomContext(total_bytes=40 * GIB, others=processes, **context)
 
 
 @pytest.mark.parametrize(
-    ("cause", "figures"),
+    ("cause", "context"),
     [
         ("capacity", on_40_gib(requested=2, free=1, allocated=38, reserved=38.5)),
         ("capacity", on_40_gib(requested=1, free=0.1, allocated=37.5, reserved=39)),
@@ -32,8 +33,8 @@ def on_40_gib(others=(), **gib):
         ("unknown", OomContext()),
     ],
 )
-def test_causes(cause, figures):
-    diagnosis = diagnose(figures)
+def test_causes(cause, context):
+    diagnosis = diagnose(context)
     assert diagnosis.cause == cause
     assert diagnosis.advice
 
@@ -52,26 +53,23 @@ def test_a_smaller_batch_is_not_advised_while_loading():
     assert "batch" not in " ".join(diagnosis.advice)
 
 
-@pytest.mark.parametrize(
-    ("used_mib", "rows", "expected"),
-    [
-        ([20000, 20100, 19900], [], []),
-        ([20000, 4], [], []),
-        ([20000, 30000], [], [("imbalance", 1)]),
-        ([22500, 20000, 20050, 20000], [], [("imbalance", 0)]),
-        ([39000, 38900], [], [("near_full", 0), ("near_full", 1)]),
-        ([20500, 20000], [(0, 1, 20000), (0, 2, 500), (1, 2, 20000)], [("stray_context", 0)]),
-        ([20000, 20000], [(0, 1, 20000), (0, 2, 0), (1, 2, 20000)], []),
-        ([9000, 1500], [(0, 1, 9000), (1, 1, 1500)], [("imbalance", 0)]),
-        ([], [(0, 1, 9000), (0, 2, 500), (0, 3, 500)], [("stray_context", 0)]),
-        ([10000], [(0, 1, 9000), (0, 2, 500), (0, 3, 500)], []),
-    ],
-)
-def test_findings(used_mib, rows, expected):
-    cards = [CardUse(index, "A100", used * MIB, 40 * GIB) for index, used in enumerate(used_mib)]
-    processes = [ProcessUse(gpu, pid, "python", used * MIB) for gpu, pid, used in rows]
-    assert [(finding.name, finding.gpu) for finding in find(cards, processes)] == expected
+def test_every_cause_has_a_rule():
+    assert {rule.cause for rule in RULES} == set(Cause)
 
 
-def test_unlike_cards_are_not_compared():
-    assert find([CardUse(0, "big", 20 * GIB, 40 * GIB), CardUse(1, "small", 2 * GIB, 8 * GIB)], []) == []
+@pytest.mark.parametrize(("others_gib", "cause"), [([30], "other_process"), ([3], "non_torch"), ([], "non_torch")])
+def test_a_library_is_not_blamed_on_a_card_that_others_filled(others_gib, cause):
+    own_gib = 40 - sum(others_gib)
+    context = on_40_gib(free=0, allocated=own_gib - 1, reserved=own_gib - 1, process=own_gib, others=others_gib)
+    diagnosis = diagnose(replace(context, source="NCCL"))
+    assert diagnosis.cause == cause
+    assert "NCCL" in diagnosis.summary
+
+
+def test_history_tells_a_leak_from_a_job_that_is_too_large():
+    group = TensorGroup(count=60, size_bytes=30 * GIB, shape="(8, 4096)", dtype="float16")
+    breakdown = Breakdown(devices={0: DeviceBreakdown(other_tensors_bytes=30 * GIB, groups=(group,))})
+    context = on_40_gib(requested=2, free=1, allocated=38, reserved=38)
+    context = replace(context, device=0, steps=50, breakdown=breakdown)
+    assert diagnose(context).cause is Cause.CAPACITY
+    assert diagnose(replace(context, history=History(early_breakdown=Breakdown(steps=2)))).cause is Cause.LEAK
