@@ -7,6 +7,8 @@ text. Each keyword keeps its first passages and its last, so a flood of one mess
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankmem_cli.readers.wordings import WORDINGS
+
 HEAD_BYTES = 384 << 10
 TAIL_BYTES = 128 << 10
 
@@ -20,18 +22,12 @@ class _Keyword:
 
 # A message has two keywords, so that it is found even when a line break falls inside one.
 _OOM = [_Keyword(text, 4096, 250) for text in (b"out of memory", b"tried to allocate")]
-_SIGNS = [
-    _Keyword(text, 2048, 50)
-    for text in (
-        *(b"_alloc_failed", b"outofmemory", b"out_of_memory", b"failed to cuda", b"r internal assert failed"),
-        *(b"failed with oom", b"expandable_segments", b"first observed failure"),
-        *(b"oom_kill", b"oom-kill", b"killed", b"sigkill"),
-    )
-]
+_SIGN_TEXTS = {b"expandable_segments", b"first observed failure", b"sigkill", *(each.keyword for each in WORDINGS)}
+_SIGNS = [_Keyword(text, 2048, 50) for text in _SIGN_TEXTS - {keyword.text for keyword in _OOM}]
 _SMI = [_Keyword(text, 32768, 16) for text in (b"mib / ", b"fb memory usage", b"fb_memory_usage", b"memory.used")]
 _KEYWORDS = (*_OOM, *_SIGNS, *_SMI)
-# Most chunks lack these stems, and then one search stands in for several.
-_STEMS = (b"fail", b"kill", b"memory")
+# Many keywords contain one of these, so a chunk that lacks it need not be searched for them.
+_COMMON_PARTS = (b"fail", b"kill", b"memory")
 _OVERLAP_BYTES = 3 * max(keyword.margin_bytes for keyword in _KEYWORDS)
 
 
@@ -54,9 +50,9 @@ def take_excerpt(chunks: Iterable[bytes]) -> Excerpt:
         window = window[-_OVERLAP_BYTES:] + chunk
         end += len(chunk)
         offset, lowered = end - len(window), window.lower()
-        absent = [stem for stem in _STEMS if stem not in lowered]
+        absent = [part for part in _COMMON_PARTS if part not in lowered]
         for keyword in _KEYWORDS:
-            if any(stem in keyword.text for stem in absent):
+            if any(part in keyword.text for part in absent):
                 continue
             found = lowered.find(keyword.text, max(HEAD_BYTES - _OVERLAP_BYTES - offset, 0))
             while found >= 0 and allowance[keyword]:

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rankmem_cli.readers.oom_log import OomEvent, OomLog
+from rankmem_cli.readers.oom_log import LoggedOom, ParsedLog
 from rankmem_cli.readers.oom_message import with_processes
 from rankmem_cli.readers.reading import Reading
 from rankmem_cli.readers.smi_sample import SmiSample, fullest
 from rankmem_core.alerts.findings import CardUse, Finding, ProcessUse, find
 from rankmem_core.oom.causes import Cause
 from rankmem_core.oom.context import OomContext, OtherProcess
-from rankmem_core.oom.diagnosis import Diagnosis, diagnose
+from rankmem_core.oom.diagnosis import Diagnosis, diagnose, find_rule
 from rankmem_core.wording import count
 
 _SAME_WITHIN = 0.05  # of the card
@@ -20,8 +20,8 @@ _SAME_WITHIN = 0.05  # of the card
 @dataclass(frozen=True)
 class Explanation:
     diagnosis: Diagnosis
-    diagnosed: OomEvent | None
-    ooms: list[OomEvent]
+    diagnosed: LoggedOom | None
+    ooms: list[LoggedOom]
     cards: list[CardUse]
     processes: list[ProcessUse]
     findings: list[Finding]
@@ -40,37 +40,37 @@ def explain_readings(readings: Sequence[Reading]) -> Explanation:
     sample = fullest(samples)
     findings = find(sample.cards, sample.processes)
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
-    if (looks := sum(bool(one.cards) for one in samples) or len(samples)) > 1:
-        notes.append(f"Of {looks} nvidia-smi samples, the one with the most memory in use is shown.")
-    events = [event for log in logs for event in log.events]
-    if events:
-        diagnosed, diagnosis = _diagnose_events(events, logs, sample)
+    if (samples_seen := sum(bool(one.cards) for one in samples) or len(samples)) > 1:
+        notes.append(f"Of {samples_seen} nvidia-smi samples, the one with the most memory in use is shown.")
+    ooms = [oom for log in logs for oom in log.ooms]
+    if ooms:
+        diagnosed, diagnosis = _diagnose_ooms(ooms, logs, sample)
     else:
         diagnosed, diagnosis = None, _diagnose_without_oom(logs, sample, findings)
-    return Explanation(diagnosis, diagnosed, events, sample.cards, sample.processes, findings, notes)
+    return Explanation(diagnosis, diagnosed, ooms, sample.cards, sample.processes, findings, notes)
 
 
-def _diagnose_events(events: list[OomEvent], logs: list[OomLog], sample: SmiSample) -> tuple[OomEvent, Diagnosis]:
+def _diagnose_ooms(ooms: list[LoggedOom], logs: list[ParsedLog], sample: SmiSample) -> tuple[LoggedOom, Diagnosis]:
     root_cause = next((log.root_cause_rank for log in logs if log.root_cause_rank is not None), None)
-    causes = [diagnose(event.context).cause for event in events]
+    causes = [find_rule(oom.context).cause for oom in ooms]
 
     def priority(place: int) -> tuple[bool, ...]:
         """The first failure that ended the job and has figures to go by."""
-        event = events[place]
-        is_root_cause = root_cause is not None and event.rank == root_cause
-        return event.is_warning, causes[place] == Cause.UNKNOWN, event.context.total_bytes is None, not is_root_cause
+        oom = ooms[place]
+        is_root_cause = root_cause is not None and oom.rank == root_cause
+        return oom.is_warning, causes[place] == Cause.UNKNOWN, oom.context.total_bytes is None, not is_root_cause
 
-    chosen = min(range(len(events)), key=priority)
-    event = events[chosen]
-    if event.is_warning and any(log.host_kill for log in logs):
-        return event, diagnose(OomContext(kill="oom_killer", in_use=event.context.in_use))
-    figures = _with_sample(event, sample)
-    in_use = event.context.in_use.union(*(log.setup.in_use for log in logs))
-    diagnosis = diagnose(replace(figures, in_use=in_use))
+    chosen = min(range(len(ooms)), key=priority)
+    oom = ooms[chosen]
+    if oom.is_warning and any(log.host_kill for log in logs):
+        return oom, diagnose(OomContext(kill="oom_killer", in_use=oom.context.in_use))
+    context = _with_sample(oom, sample)
+    in_use = oom.context.in_use.union(*(log.in_use for log in logs))
+    diagnosis = diagnose(replace(context, in_use=in_use))
     evidence, unknowns = list(diagnosis.evidence), list(diagnosis.unknowns)
-    if figures != event.context:
+    if context != oom.context:
         evidence.append("The processes come from nvidia-smi, whose figures for this card agree with the message's.")
-    ranks = sorted({one.rank for one in events if one.rank is not None})
+    ranks = sorted({one.rank for one in ooms if one.rank is not None})
     if len(ranks) > 1:
         shown = ", ".join(map(str, ranks[:16])) + (", …" if len(ranks) > 16 else "")
         evidence.append(f"{len(ranks)} ranks ran out of memory: {shown}.")
@@ -81,40 +81,40 @@ def _diagnose_events(events: list[OomEvent], logs: list[OomLog], sample: SmiSamp
     for cause, number in Counter(causes).items():
         if cause not in (causes[chosen], Cause.UNKNOWN):
             evidence.append(f"{count(number, 'other message points', 'other messages point')} to {cause}.")
-    if event.is_warning:
+    if oom.is_warning:
         evidence.append("It was logged as a warning, so the job may have caught it and gone on.")
     if any(log.host_kill for log in logs) and diagnosis.cause != Cause.HOST_OOM:
         evidence.append("The host's OOM killer also ended a process.")
-    return event, replace(diagnosis, evidence=tuple(evidence), unknowns=tuple(unknowns))
+    return oom, replace(diagnosis, evidence=tuple(evidence), unknowns=tuple(unknowns))
 
 
-def _with_sample(event: OomEvent, sample: SmiSample) -> OomContext:
+def _with_sample(oom: LoggedOom, sample: SmiSample) -> OomContext:
     """Names the processes behind a message that names none, if nvidia-smi shows the card in the same state."""
-    figures = event.context
-    total, outside = figures.total_bytes, figures.outside_bytes
-    if not total or outside is None or figures.others or figures.process_bytes is not None:
-        return figures
+    context = oom.context
+    total, outside = context.total_bytes, context.outside_bytes
+    if not total or outside is None or context.others or context.process_bytes is not None:
+        return context
     # A job numbers its cards in its own way, so the figures have to agree as well.
-    cards = [card for card in sample.cards if card.index == figures.device or len(sample.cards) == 1]
+    cards = [card for card in sample.cards if card.index == context.device or len(sample.cards) == 1]
     if not cards or abs((cards[0].total_bytes or 0) - total) > _SAME_WITHIN * total:
-        return figures
+        return context
     listed = [OtherProcess(one.pid, one.used_bytes) for one in sample.processes if one.gpu == cards[0].index]
     listed_bytes = sum(process.used_bytes or 0 for process in listed)
     if not listed_bytes:
-        return figures
-    while_running, afterwards = abs(listed_bytes - outside - (figures.held_bytes or 0)), abs(listed_bytes - outside)
+        return context
+    while_running, afterwards = abs(listed_bytes - outside - (context.held_bytes or 0)), abs(listed_bytes - outside)
     if min(while_running, afterwards) > 2 * _SAME_WITHIN * total:
-        return figures
-    return with_processes(figures, listed) if while_running < afterwards else replace(figures, others=tuple(listed))
+        return context
+    return with_processes(context, listed) if while_running < afterwards else replace(context, others=tuple(listed))
 
 
-def _diagnose_without_oom(logs: list[OomLog], sample: SmiSample, findings: list[Finding]) -> Diagnosis:
+def _diagnose_without_oom(logs: list[ParsedLog], sample: SmiSample, findings: list[Finding]) -> Diagnosis:
     for log in logs:
         if log.host_kill:
-            return diagnose(replace(log.setup, kill="oom_killer"))
+            return diagnose(OomContext(kill="oom_killer", in_use=log.in_use))
     if any(log.sigkill for log in logs):
         return diagnose(OomContext(kill="unexplained"))
-    if attempts := sum(log.failed_attempts for log in logs):
+    if attempts := sum(log.retries for log in logs):
         return Diagnosis(
             Cause.UNKNOWN,
             "No OOM was raised, but the card was under pressure.",
@@ -123,7 +123,7 @@ def _diagnose_without_oom(logs: list[OomLog], sample: SmiSample, findings: list[
         )
     if not sample.cards and not sample.processes:
         return Diagnosis(Cause.UNKNOWN, "Nothing to diagnose: no OOM message and no nvidia-smi output was found.")
-    unknowns = ["How much of each card is live tensors and how much is cache, and how high use peaks between looks."]
+    unknowns = ["How much of each card is live tensors and how much is cache, and how high use peaks between samples."]
     if sample.processes and not any(process.used_bytes for process in sample.processes):
         unknowns.append("What each process holds: Windows, WSL and some containers hide it.")
     if blank := [str(card.index) for card in sample.cards if card.used_bytes is None or not card.total_bytes]:

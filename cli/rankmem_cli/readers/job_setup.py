@@ -37,6 +37,10 @@ def read_techniques(text: str) -> frozenset[Technique]:
     return frozenset(technique for technique, sign in _TECHNIQUES.items() if sign.search(text))
 
 
+def read_unsupported(text: str) -> frozenset[Technique]:
+    return frozenset({"expandable_segments"} if "expandable_segmentsnotsupported" in text else ())
+
+
 def read_phase(before_message: str) -> Phase | None:
     traceback = before_message.rpartition("mostrecentcalllast")[2]
     return next((phase for phase, sign in _PHASES.items() if sign.search(traceback)), None)

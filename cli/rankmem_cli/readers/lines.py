@@ -27,7 +27,7 @@ _PREFIX = re.compile(
     r"""\s{0,200}(?:
         [>│┃`] | [-*\#](?=\s) | E(?=\s{2})                      # quotes, frames, bullets, pytest
       | \[(?i:rank)[ :=_]{0,2}(?P<rank>\d{1,6})(?:/\d{1,6})?\]:?
-      | (?P<speaker>
+      | (?P<origin>
             \[\d{1,6},(?P<mpi_rank>\d{1,6})\]<std(?:out|err)>:
           | \([\w.\ -]{0,60}pid=\d{1,8}[^)]{0,80}\)             # Ray, vLLM
           | \[[a-z]{1,12}\d{1,6}\]:                             # torchrun --tee
@@ -46,7 +46,7 @@ _DEEPEST_PREFIX = 12
 
 class Line(NamedTuple):
     text: str  # with no prefix, colour or padding
-    speaker: str  # the prefixes that tell one process's lines from another's; empty when there are none
+    origin: str  # the prefixes that tell one process's lines from another's; empty when there are none
     rank: int | None
     is_warning: bool
 
@@ -56,8 +56,8 @@ def clean_lines(text: str) -> list[Line]:
     for raw in _LINE_BREAK.split(text):
         for unescaped in _unescaped(raw) if "\\" in raw or '"' in raw else (raw,):
             line = _without_prefixes(_plain(unescaped))
-            if not previous.text and not line.speaker:  # a wrap left the prefix alone on its line
-                line = line._replace(speaker=previous.speaker, rank=previous.rank)
+            if not previous.text and not line.origin:  # a wrap left the prefix alone on its line
+                line = line._replace(origin=previous.origin, rank=previous.rank)
             previous = line
             if line.text and not ("%|" in line.text and _is_progress_bar(line.text)):
                 lines.append(line)
@@ -113,7 +113,7 @@ def _plain(line: str) -> str:
 
 
 def _without_prefixes(text: str) -> Line:
-    speaker, rank, position = "", None, 0
+    origin, rank, position = "", None, 0
     for _ in range(_DEEPEST_PREFIX):
         match = _PREFIX.match(text, position)
         if not match or _ABOUT_MEMORY.search(match[0]):
@@ -122,9 +122,9 @@ def _without_prefixes(text: str) -> Line:
         # torchrun's own tag, the local rank, comes first; the last is the global one.
         if number := match["rank"] or match["mpi_rank"]:
             rank = int(number)
-        if match["speaker"] or match["rank"]:
-            speaker += match["speaker"] or f"[{rank}]"
-    return Line(text[position:].strip(" \t│┃`"), speaker, rank, "warn" in text[:400].lower())
+        if match["origin"] or match["rank"]:
+            origin += match["origin"] or f"[{rank}]"
+    return Line(text[position:].strip(" \t│┃`"), origin, rank, "warn" in text[:400].lower())
 
 
 def _is_progress_bar(text: str) -> bool:

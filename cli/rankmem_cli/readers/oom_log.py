@@ -7,41 +7,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rankmem_cli.readers.job_setup import read_phase, read_techniques
+from rankmem_cli.readers.job_setup import read_phase, read_techniques, read_unsupported
 from rankmem_cli.readers.lines import Line
-from rankmem_cli.readers.oom_message import read_device, read_figures, unavailable_techniques
+from rankmem_cli.readers.oom_message import read_message
+from rankmem_cli.readers.wordings import HOST_KILL, MENTION, RETRY, WORDINGS
+from rankmem_core.oom.breakdown import Technique
 from rankmem_core.oom.context import OomContext
 
 _LONGEST_MESSAGE = 3000
 _LONGEST_TRACEBACK = 20_000
 
 _NOT_KEPT = re.compile(r"""[^!-~]+|["'`*]""")
-_START = re.compile(
-    r"(?P<allocator>outofmemory[.:]?(?:triedtoallocate|allocationwaspreemptively)"
-    r"|triedtoallocate[\d.,]{1,24}(?:bytes|[kmgt]i?b)[.(]gpu|triedtoallocatemorethan1eb"
-    r"|allocationondevice\d{1,3}wouldexceed|outofmemoryerror:allocationondevice)"
-    r"|(?P<host>defaultcpuallocator:(?:cantallocate|notenough)memory|failedtocudahostalloc)"
-    r"|(?P<NCCL>cudafailure2?outofmemory|failedtocuda[cm]alloc)"
-    r"|(?P<cuBLAS>cublas_status_alloc_failed)|(?P<cuDNN>cudnn_status_alloc_failed)"
-    r"|(?P<cuSOLVER>cusolver_status_alloc_failed)|(?P<cuSPARSE>cusparse_status_alloc_failed)"
-    r"|(?P<cuFFT>cufft_alloc_failed)"
-    r"|(?P<CUDA>cuda(?:driver|runtime)?error(?:\(2\))?:outofmemory|cuda_error_out_of_memory|cuda\]:outofmemory)"
-    r"|(?P<HIP>hiperror:outofmemory|hiperroroutofmemory(?!inhttp))"
-    # The last of these is torch failing to word its message, on MIG and Jetson.
-    r"|(?P<mention>cudaoutofmemory(?![.:]?(?:triedtoallocate|allocationwas))|hipoutofmemory(?![.:]?triedtoallocate)"
-    r"|nvml_success==rinternalassertfailed(?=.{0,200}cudacachingallocator))"
-)
+_MESSAGES = {f"row{row}": each for row, each in enumerate(WORDINGS) if each.kind not in (HOST_KILL, RETRY)}
+_START = re.compile("|".join(f"(?P<{name}>{wording.pattern})" for name, wording in _MESSAGES.items()))
+_HOST_KILL = re.compile("|".join(wording.pattern for wording in WORDINGS if wording.kind == HOST_KILL))
+_RETRY = re.compile("|".join(wording.pattern for wording in WORDINGS if wording.kind == RETRY))
 _END = re.compile(r"butunallocated|intotalbypytorch|bcached\)")
 _EXCEPTION_NAME = re.compile(r"(?:(?:torch\.(?:cuda\.)?)?outofmemory|runtime)error:(?:cuda|hip)?$")
 _BYTES_WANTED = re.compile(r"(?:alloc|allocasync|allocate)(\d{1,20})bytes")
-_NCCL_SPEAKER = re.compile(r":\d{1,8}:\d{1,8} \[(\d{1,3})\] ")
+_NCCL_PREFIX = re.compile(r":\d{1,8}:\d{1,8} \[(\d{1,3})\] ")
 _RANK_IN_LINE = re.compile(r"(?i)\[rank ?(\d{1,6})\]")
 _SUMMARY_RANK = re.compile(r"rank {0,9}: (\d{1,6}) \(local_rank")
-_FAILED_ATTEMPT = re.compile(r"failedwithoomondevice")
-_HOST_KILL = re.compile(
-    r"detected\d{1,6}oom[_-]kill|oomkilled(?!:false)|invokedoom-killer|oom-kill:|outofmemory:kill(?:ed)?process"
-    r"|task\d{1,6}:outofmemory|noderunninglowonmemory|killedbythecgroupout-of-memory|killedbytheoomkiller"
-)
 _SIGKILL = re.compile(
     r"(?:exit|return) ?(?:code|status)[ :=]{1,9}(?:-9|137)\b|[Ss]ignals?[ .:]{1,2}(?:9\b|SIGKILL|Killed)"
     r"|^Killed$|\d {1,3}Killed\b|: Killed$"
@@ -49,23 +35,23 @@ _SIGKILL = re.compile(
 
 
 @dataclass(frozen=True)
-class OomEvent:
+class LoggedOom:
     context: OomContext
-    rank: int | None = None
-    is_warning: bool = False  # the job logged it and may have gone on
+    rank: int | None
+    is_warning: bool  # the job logged it and may have gone on
 
 
 @dataclass(frozen=True)
-class OomLog:
-    events: list[OomEvent]
-    setup: OomContext
+class ParsedLog:
+    ooms: list[LoggedOom]
+    in_use: frozenset[Technique]
     root_cause_rank: int | None  # the failure that torchrun saw first
-    failed_attempts: int  # the allocator's warnings, after which it frees its cache and tries again
+    retries: int
     host_kill: bool
     sigkill: bool
 
 
-class _Voice:
+class _SqueezedText:
     """One process's lines, squeezed and joined, so that its wrapped messages are whole again."""
 
     def __init__(self, lines: Sequence[Line], numbers: list[int]) -> None:
@@ -86,49 +72,46 @@ class _Message(NamedTuple):
     preceding: str
 
 
-def read_oom_log(lines: Sequence[Line]) -> OomLog:
-    voices = _voices(lines)
-    everything = "\n".join(voice.text for voice in voices)
-    setup = OomContext(in_use=read_techniques(everything))
-    if "expandable_segmentsnotsupported" in everything:
-        setup = OomContext(
-            in_use=setup.in_use - {"expandable_segments"}, unavailable=frozenset({"expandable_segments"})
-        )
-    messages = sorted((message for voice in voices for message in _messages(voice)), key=lambda one: one.line_number)
+def read_oom_log(lines: Sequence[Line]) -> ParsedLog:
+    texts = _texts_by_process(lines)
+    everything = "\n".join(squeezed.text for squeezed in texts)
+    unavailable = read_unsupported(everything)
+    in_use = read_techniques(everything) - unavailable
+    messages = sorted((one for squeezed in texts for one in _messages(squeezed)), key=lambda one: one.line_number)
     # A mention with no figures is a title or an echo when the message itself is there too.
-    messages = [one for one in messages if one.kind != "mention"] or [one for one in messages if _is_error(one, lines)]
+    messages = [one for one in messages if one.kind != MENTION] or [one for one in messages if _is_error(one, lines)]
     summary_ranks, root_cause_rank = _torchrun_summary(lines)
-    return OomLog(
-        events=list(_events(messages, lines, summary_ranks, setup)),
-        setup=setup,
+    return ParsedLog(
+        ooms=_ooms(messages, lines, summary_ranks, in_use, unavailable),
+        in_use=in_use,
         root_cause_rank=root_cause_rank,
-        failed_attempts=len(_FAILED_ATTEMPT.findall(everything)),
+        retries=len(_RETRY.findall(everything)),
         host_kill=bool(_HOST_KILL.search(everything)),
         sigkill=any(_SIGKILL.search(line.text) for line in lines),
     )
 
 
-def _voices(lines: Sequence[Line]) -> list[_Voice]:
-    numbers, speaker = defaultdict(list), ""
+def _texts_by_process(lines: Sequence[Line]) -> list[_SqueezedText]:
+    numbers, origin = defaultdict(list), ""
     for number, line in enumerate(lines):
-        speaker = line.speaker or speaker  # a terminal wraps a line without repeating its prefix
-        numbers[speaker].append(number)
-    return [_Voice(lines, own) for own in numbers.values()]
+        origin = line.origin or origin  # a terminal wraps a line without repeating its prefix
+        numbers[origin].append(number)
+    return [_SqueezedText(lines, own) for own in numbers.values()]
 
 
-def _messages(voice: _Voice) -> Iterator[_Message]:
-    starts = list(_START.finditer(voice.text))
+def _messages(squeezed: _SqueezedText) -> Iterator[_Message]:
+    starts = list(_START.finditer(squeezed.text))
     previous = 0
     for match, following in zip(starts, [*starts[1:], None], strict=False):
         start = match.start()
-        end = min(start + _LONGEST_MESSAGE, following.start() if following else len(voice.text))
-        if last_clause := _END.search(voice.text, start, end):
+        end = min(start + _LONGEST_MESSAGE, following.start() if following else len(squeezed.text))
+        if last_clause := _END.search(squeezed.text, start, end):
             end = last_clause.end()
-        preceding = voice.text[max(previous, start - _LONGEST_TRACEBACK) : start]
+        preceding = squeezed.text[max(previous, start - _LONGEST_TRACEBACK) : start]
         # The rank's prefix is on the line where the exception's name begins.
         named = _EXCEPTION_NAME.search(preceding[-40:])
-        line_number = voice.line_number(start - (len(named[0]) if named else 0))
-        yield _Message(line_number, match.lastgroup or "", voice.text[start:end], preceding)
+        line_number = squeezed.line_number(start - (len(named[0]) if named else 0))
+        yield _Message(line_number, _MESSAGES[match.lastgroup or ""].kind, squeezed.text[start:end], preceding)
         previous = start
 
 
@@ -152,35 +135,38 @@ def _torchrun_summary(lines: Sequence[Line]) -> tuple[dict[int, int], int | None
     return ranks, root_cause
 
 
-def _events(
-    messages: list[_Message], lines: Sequence[Line], summary_ranks: dict[int, int], setup: OomContext
-) -> Iterator[OomEvent]:
-    events: list[OomEvent | None] = []
+def _ooms(
+    messages: list[_Message],
+    lines: Sequence[Line],
+    summary_ranks: dict[int, int],
+    in_use: frozenset[Technique],
+    unavailable: frozenset[Technique],
+) -> list[LoggedOom]:
+    ooms: dict[int, LoggedOom] = {}
     unsized: dict[str, int] = {}  # NCCL reports a failure in two lines, and the second has the size
-    for message in messages:
+    for place, message in enumerate(messages):
         line = lines[message.line_number]
         rank = summary_ranks.get(message.line_number, line.rank)
         if rank is None and (named := _RANK_IN_LINE.search(line.text, 0, 200)):
             rank = int(named[1])
-        nccl = _NCCL_SPEAKER.search(line.text, 0, 1000)
-        thread = line.speaker + (nccl[0] if nccl else "")
+        nccl = _NCCL_PREFIX.search(line.text, 0, 1000)
+        thread = line.origin + (nccl[0] if nccl else "")
         if message.text.startswith("cudafailure"):
-            unsized[thread] = len(events)
+            unsized[thread] = place
         elif message.text.startswith("failedtocuda") and thread in unsized:
-            events[unsized.pop(thread)] = None
+            del ooms[unsized.pop(thread)]
+        context = read_message(message.text) if message.kind in ("allocator", MENTION) else _outside_allocator(message)
         context = replace(
-            _figures(message),
-            device=int(nccl[1]) if nccl else read_device(message.text),
+            context,
+            device=int(nccl[1]) if nccl else context.device,
             phase=read_phase(message.preceding),
-            in_use=setup.in_use,
-            unavailable=setup.unavailable | unavailable_techniques(message.text),
+            in_use=in_use,
+            unavailable=unavailable | context.unavailable,
         )
-        events.append(OomEvent(context, rank, line.is_warning and not nccl))
-    return filter(None, events)
+        ooms[place] = LoggedOom(context, rank, line.is_warning and not nccl)
+    return list(ooms.values())
 
 
-def _figures(message: _Message) -> OomContext:
-    if message.kind in ("allocator", "mention"):
-        return read_figures(message.text)
+def _outside_allocator(message: _Message) -> OomContext:
     wanted = _BYTES_WANTED.search(message.text, 0, 90)
     return OomContext(source=message.kind, requested_bytes=int(wanted[1]) if wanted else None)

@@ -1,4 +1,4 @@
-"""One look at a node's cards, as any of nvidia-smi's formats gives it."""
+"""One sample of a node's cards, as any of nvidia-smi's formats gives it."""
 
 import re
 from dataclasses import dataclass, field, replace

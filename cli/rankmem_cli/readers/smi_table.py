@@ -34,12 +34,12 @@ _TABLE_LIKE = re.compile(r"\||\dMi?B|\d Mi?B|N/A|:[0-9A-Fa-f]{2}\.\d")
 def read_tables(lines: Sequence[Line]) -> list[SmiSample]:
     # Tables from several nodes may be interleaved, each line with its node's prefix.
     texts: dict[str, list[str]] = {}
-    speaker = ""
+    origin = ""
     for line in lines:
-        if line.speaker or line.text.startswith("|"):  # any other line may be the rest of a wrapped row
-            speaker = line.speaker
+        if line.origin or line.text.startswith("|"):  # any other line may be the rest of a wrapped row
+            origin = line.origin
         if _TABLE_LIKE.search(line.text) and "allocate" not in line.text:
-            texts.setdefault(speaker, []).append(" ".join(line.text.replace("\ufffd", " ").split()))
+            texts.setdefault(origin, []).append(" ".join(line.text.replace("\ufffd", " ").split()))
     return [_numbered(sample) for rows in texts.values() for sample in _samples("\n".join(rows))]
 
 

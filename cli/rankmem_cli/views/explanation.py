@@ -8,7 +8,7 @@ from dataclasses import asdict
 import click
 
 from rankmem_cli.readers.explanation import Explanation
-from rankmem_cli.readers.oom_log import OomEvent
+from rankmem_cli.readers.oom_log import LoggedOom
 from rankmem_cli.views.plain import printable
 from rankmem_core.oom.causes import Cause
 from rankmem_core.wording import count, size
@@ -24,7 +24,7 @@ def as_text(explanation: Explanation) -> str:
     diagnosis = explanation.diagnosis
     has_cause = explanation.ooms or diagnosis.cause is not Cause.UNKNOWN
     headline = f"{diagnosis.cause}: {diagnosis.summary}" if has_cause else diagnosis.summary
-    evidence = [*_whereabouts(explanation), *diagnosis.evidence]
+    evidence = [*_circumstances(explanation), *diagnosis.evidence]
     if diagnosis.needed_bytes:
         evidence.append(f"It needed at least {size(diagnosis.needed_bytes)} more, for this request alone.")
     sections = [
@@ -50,28 +50,28 @@ def as_json(explanation: Explanation) -> dict[str, object]:
         "advice": explanation.advice,
         "unknowns": diagnosis.unknowns,
         "notes": explanation.notes,
-        "ooms": [_oom_json(event) for event in explanation.ooms],
+        "ooms": [_oom_json(oom) for oom in explanation.ooms],
         "gpus": [asdict(card) for card in explanation.cards],
         "processes": [asdict(process) for process in explanation.processes],
         "findings": [{"name": one.name, "gpu": one.gpu, "summary": one.summary} for one in explanation.findings],
     }
 
 
-def _oom_json(event: OomEvent) -> dict[str, object]:
+def _oom_json(oom: LoggedOom) -> dict[str, object]:
     return {
-        "rank": event.rank,
-        **{name: getattr(event.context, name) for name in _OOM_KEYS},
-        "others": [{"pid": other.pid, "used_bytes": other.used_bytes} for other in event.context.others],
+        "rank": oom.rank,
+        **{name: getattr(oom.context, name) for name in _OOM_KEYS},
+        "others": [{"pid": other.pid, "used_bytes": other.used_bytes} for other in oom.context.others],
     }
 
 
-def _whereabouts(explanation: Explanation) -> Iterator[str]:
-    event = explanation.diagnosed
-    if event is None:
+def _circumstances(explanation: Explanation) -> Iterator[str]:
+    oom = explanation.diagnosed
+    if oom is None:
         return
-    context = event.context
-    if event.rank is not None or context.device is not None or context.phase:
-        who = "The process" if event.rank is None else f"Rank {event.rank}"
+    context = oom.context
+    if oom.rank is not None or context.device is not None or context.phase:
+        who = "The process" if oom.rank is None else f"Rank {oom.rank}"
         where = "" if context.device is None else f" on its GPU {context.device}"
         when = f", in the {context.phase} phase" if context.phase else ""
         yield f"{who} failed{where}{when}."

@@ -45,7 +45,7 @@ def test_long_runs_do_not_hang(unit):
 
 
 sizes = st.none() | st.integers(0, 1 << 38)
-figures = st.builds(
+contexts = st.builds(
     OomContext,
     others=st.lists(st.builds(OtherProcess, st.integers(1, 9), sizes), max_size=3).map(tuple),
     **{f"{name}_bytes": sizes for name in ("requested", "total", "free", "allocated", "reserved", "cap", "process")},
@@ -53,8 +53,8 @@ figures = st.builds(
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
-@given(figures)
-def test_any_figures_get_advice_and_a_need_no_larger_than_the_request(figures):
-    diagnosis = diagnose(figures)
+@given(contexts)
+def test_any_figures_get_advice_and_a_need_no_larger_than_the_request(context):
+    diagnosis = diagnose(context)
     assert diagnosis.advice
-    assert diagnosis.needed_bytes is None or 0 < diagnosis.needed_bytes <= figures.requested_bytes
+    assert diagnosis.needed_bytes is None or 0 < diagnosis.needed_bytes <= context.requested_bytes

@@ -1,5 +1,9 @@
+import re
+
 import pytest
 
+from rankmem_cli.readers.excerpt import HEAD_BYTES, TAIL_BYTES, take_excerpt
+from rankmem_cli.readers.wordings import WORDINGS
 from rankmem_core.wording import GIB, MIB
 
 START = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -46,44 +50,62 @@ def test_every_wording_gives_the_same_figures(answer, text):
     assert (oom["device"], result["cause"], result["needed_bytes"]) == (1, "capacity", 1536 * MIB)
 
 
-@pytest.mark.parametrize(
-    ("text", "cause", "messages"),
-    [
-        (START + ". GPU ", "unknown", 1),
-        ("RuntimeError: CUDA out of memory.", "unknown", 1),
-        ("Title: CUDA out of memory\n" + WHOLE, "capacity", 1),
-        ("torch.OutOfMemoryError: Allocation on device \nGot an OOM", "unknown", 1),
-        ('RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830', "unknown", 1),
-        ("CUDA out of memory. Tried to allocate more than 1EB memory.", "oversized_request", 1),
-        (
-            "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
-            "per_process_memory_fraction limit. Requested size: 2.00 GiB",
-            "fraction_cap",
-            1,
-        ),
-        (NEW + "15.00 GiB allowed; " + ALLOCATED + CACHED, "fraction_cap", 1),
-        ("RuntimeError: CUDA error: out of memory", "non_torch", 1),
-        ("RuntimeError: CUDA driver error: out of memory", "non_torch", 1),
-        ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", "non_torch", 1),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "non_torch", 1),
-        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "non_torch", 1),
-        ("cuFFT error: CUFFT_ALLOC_FAILED", "non_torch", 1),
-        ("HIP error: hipErrorOutOfMemory", "non_torch", 1),
-        ("NCCL WARN Cuda failure 2 'out of memory'\nNCCL WARN Failed to CUDA calloc async 608 bytes", "non_torch", 1),
-        ("NCCL WARN Cuda failure 'out of memory'\nNCCL WARN Failed to CUDA host alloc 4096 bytes", "host_oom", 1),
-        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes. Error code 12", "host_oom", 1),
-        ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "host_oom", 0),
-        ("[ 812.5] Out of memory: Killed process 4100 (python)", "host_oom", 0),
-        ("[Fri Jan 10 10:00:00 2025] Memory cgroup out of memory: Killed process 4100 (python)", "host_oom", 0),
-        ("Lowering the batch size to avoid CUDA out of memory", "unknown", 0),
-        ('"OOMKilled": false,', "unknown", 0),
-        ("ncclUnhandledCudaError: Call to CUDA function failed.", "unknown", 0),
-        ("memory allocation failed with OOM on device 0 while trying to allocate 9 bytes (free: 1", "unknown", 0),
-    ],
-)
+OTHER_MESSAGES = [
+    (START + ". GPU ", "unknown", 1),
+    ("RuntimeError: CUDA out of memory.", "unknown", 1),
+    ("Title: CUDA out of memory\n" + WHOLE, "capacity", 1),
+    ("torch.OutOfMemoryError: Allocation on device \nGot an OOM", "unknown", 1),
+    ('RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830', "unknown", 1),
+    ("CUDA out of memory. Tried to allocate more than 1EB memory.", "oversized_request", 1),
+    (
+        "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
+        "per_process_memory_fraction limit. Requested size: 2.00 GiB",
+        "fraction_cap",
+        1,
+    ),
+    (NEW + "15.00 GiB allowed; " + ALLOCATED + CACHED, "fraction_cap", 1),
+    ("RuntimeError: CUDA error: out of memory", "non_torch", 1),
+    ("RuntimeError: CUDA driver error: out of memory", "non_torch", 1),
+    ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", "non_torch", 1),
+    ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "non_torch", 1),
+    ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "non_torch", 1),
+    ("cuFFT error: CUFFT_ALLOC_FAILED", "non_torch", 1),
+    ("HIP error: hipErrorOutOfMemory", "non_torch", 1),
+    ("NCCL WARN Cuda failure 2 'out of memory'\nNCCL WARN Failed to CUDA calloc async 608 bytes", "non_torch", 1),
+    ("NCCL WARN Cuda failure 'out of memory'\nNCCL WARN Failed to CUDA host alloc 4096 bytes", "host_oom", 1),
+    ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes. Error code 12", "host_oom", 1),
+    ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.", "host_oom", 0),
+    ("[ 812.5] Out of memory: Killed process 4100 (python)", "host_oom", 0),
+    ("[Fri Jan 10 10:00:00 2025] Memory cgroup out of memory: Killed process 4100 (python)", "host_oom", 0),
+    ("Lowering the batch size to avoid CUDA out of memory", "unknown", 0),
+    ('"OOMKilled": false,', "unknown", 0),
+    ("ncclUnhandledCudaError: Call to CUDA function failed.", "unknown", 0),
+    ("memory allocation failed with OOM on device 0 while trying to allocate 9 bytes (free: 1", "unknown", 0),
+    ("cusolver error: CUSOLVER_STATUS_ALLOC_FAILED", "non_torch", 1),
+    ("CUDA error: CUSPARSE_STATUS_ALLOC_FAILED", "non_torch", 1),
+    ("cuMemAlloc failed: CUDA_ERROR_OUT_OF_MEMORY", "non_torch", 1),
+    ("Triton Error [CUDA]: out of memory", "non_torch", 1),
+    ("HIP error: out of memory", "non_torch", 1),
+    ("python invoked oom-killer: gfp_mask=0x100cca", "host_oom", 0),
+    ("Reason: OOMKilled", "host_oom", 0),
+    ("Task was killed due to the node running low on memory.", "host_oom", 0),
+]
+
+
+@pytest.mark.parametrize(("text", "cause", "messages"), OTHER_MESSAGES)
 def test_other_messages(answer, text, cause, messages):
     result = answer(text)
     assert (result["cause"], len(result["ooms"])) == (cause, messages)
+
+
+@pytest.mark.parametrize("wording", WORDINGS, ids=lambda wording: wording.pattern)
+def test_each_wording_has_an_example_that_its_keyword_finds_in_a_large_file(wording):
+    texts = [text.lower() for text in (WHOLE, ASYNC, *(text for text, _, _ in OTHER_MESSAGES))]
+    examples = [text for text in texts if re.search(wording.pattern, re.sub(r"[\s'`]", "", text))]
+    assert examples
+    for example in examples:
+        assert wording.keyword.decode() in example
+        assert example in take_excerpt([b"x" * HEAD_BYTES * 2 + example.encode() + b"x" * TAIL_BYTES * 2]).text
 
 
 @pytest.mark.parametrize("text", ["failed (exitcode: -9) local_rank: 0", "Killed", "run.sh: line 3: 41 Killed  python"])

@@ -6,15 +6,18 @@ import html
 import json
 import lzma
 import re
+import subprocess
 import textwrap
 
 import pytest
 from click.testing import CliRunner
+from xopen import xopen
 
 from rankmem_cli.commands.explain import explain
 from rankmem_cli.readers.decoding import CHUNK_BYTES
 from rankmem_cli.readers.excerpt import take_excerpt
 from rankmem_cli.views.plain import printable
+from support.host import RANKMEM
 
 STEP = "step 7 loss 2.1 memory 31 GiB\n"
 
@@ -32,6 +35,8 @@ FORMS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "a damaged byte": lambda text: b"\xe2\x96 \0\n" + text.encode(),
+    "zero bytes first": lambda text: bytes(5001) + text.encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "html": lambda text: html.escape(text).replace(" ", "&nbsp;").replace("\n", "<br>"),
     "colours": lambda text: re.sub(r"[\d.]+", "\x1b[1;36m\\g<0>\x1b[0m", text),
@@ -53,6 +58,17 @@ FORMS = {
 def test_forms(answer, samples, name, form):
     clean = (samples / name).read_text()
     assert answer(FORMS[form](clean)) == answer(clean)
+
+
+@pytest.mark.parametrize("compression", [None, "gz", "bz2", "xz", "zst"])
+def test_the_content_decides_in_a_misnamed_file_and_in_a_pipe(answer, samples, tmp_path, compression):
+    clean, path = (samples / "two_ranks.log").read_text(), tmp_path / "job.log"
+    with xopen(path, "wt", format=compression, encoding="utf-16", threads=0) as saved:
+        saved.write(clean)
+    path = path.rename(tmp_path / "job.log.gz")
+    for name in (path, "-"):
+        result = subprocess.run([RANKMEM, "explain", "--json", name], input=path.read_bytes(), capture_output=True)
+        assert json.loads(result.stdout) == answer(clean)
 
 
 @pytest.mark.parametrize("width", range(20, 130, 9))
