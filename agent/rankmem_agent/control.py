@@ -1,4 +1,4 @@
-"""Lets an administrator take the cards from the agent and give them back, and anyone see how it is doing."""
+"""The control service: an administrator can pause and resume the use of NVML, and anyone can ask for the status."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 
 
 def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHandler:
-    version = metadata.version("rankmem")  # now, since an upgrade replaces the files under a running agent
+    version = metadata.version("rankmem")  # read now, since an upgrade replaces the files under a running agent
 
     async def inspect(request: ControlRequest, context: Any) -> AgentStatus:
         peer = peers.identify(context)
@@ -53,6 +53,7 @@ def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHan
 
 
 def _probes(processes: Sequence[Process]) -> Probes:
+    """The processes' hook faults, summed by job, the most widespread first."""
     found: dict[tuple[object, ...], JobFault] = {}
     for process in processes:
         for (hook, kind), fault in {(each.hook, each.kind): each for each in process.hook_faults}.items():
@@ -74,6 +75,7 @@ def in_host_pid_namespace() -> bool:
 
 
 async def _administrator(context: Any) -> str:
+    """The caller's user name. Aborts the call unless that is root or the agent's own user."""
     peer = peers.identify(context)
     if peers.uid_of(peer) not in (0, os.geteuid()):
         reason = "only root or the agent's own user may pause or resume it"

@@ -1,4 +1,4 @@
-"""Recordings: an agent's observations, as gzipped JSON lines. They hold samples and no verdicts."""
+"""Recordings: an agent's observations, as gzipped JSON lines. They hold no analysis, so a replay redoes it."""
 
 import asyncio
 import gzip

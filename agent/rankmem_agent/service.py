@@ -17,7 +17,7 @@ from rankmem_agent.host.cgroups import Cgroups
 from rankmem_agent.host.reader import HostSource
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.observer import observe
-from rankmem_agent.ranks.exit_fallback import Keeper, LastWords, listening, path_beside
+from rankmem_agent.ranks.exit_fallback import ExitFallback, FdStore, listening, path_beside
 from rankmem_agent.ranks.service import RankService
 from rankmem_agent.uplink.relay import query_relay
 from rankmem_agent.uplink.spool import Spool
@@ -42,7 +42,7 @@ class AgentSettings:
     node: str
     socket_path: Path
     interval_seconds: float = 1.0
-    keeper: Keeper | None = None
+    fd_store: FdStore | None = None
 
 
 class Agent:
@@ -114,7 +114,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(cards.close)
         stack.callback(ranks.close)
-        last_words = LastWords(stack.enter_context(listening(settings.socket_path, settings.keeper)), ranks.quotas)
+        fallback = ExitFallback(stack.enter_context(listening(settings.socket_path, settings.fd_store)), ranks.quotas)
         handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(cards, ranks)
         server = await stack.enter_async_context(
             channels.serving(
@@ -127,7 +127,7 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
         await server.start()
         host = HostSource(settings.node, Cgroups())
-        yield last_words.added_to(observe(ranks, cards, host, settings.interval_seconds))
+        yield fallback.added_to(observe(ranks, cards, host, settings.interval_seconds))
 
 
 def claim_socket(path: Path) -> None:

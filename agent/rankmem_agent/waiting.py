@@ -1,11 +1,14 @@
-"""Waits that end by themselves."""
+"""Waits with a timeout that is no error."""
 
 import asyncio
 from collections.abc import Awaitable
 
 
 async def at_most(seconds: float, work: Awaitable[object]) -> None:
-    """Before Python 3.12, asyncio.wait_for loses a cancellation that comes as the work ends, and its caller goes on."""
+    """Waits for `work`, and cancels it when the time is up.
+
+    asyncio.wait_for will not do: before Python 3.12 it swallows a cancellation that comes just as the work ends.
+    """
     task = asyncio.ensure_future(work)
     try:
         if (await asyncio.wait([task], timeout=seconds))[0]:

@@ -18,11 +18,13 @@ _UNIT = re.compile(r"(?:^|(?<!\\)[,+])OU=([^,+]*)")  # in a subject as RFC 2253 
 
 
 class Gate:
+    """Checks each client's token or certificate, and counts the refusals."""
+
     def __init__(self, trust: ServerTrust, health: Health) -> None:
         self._trust, self._health = trust, health
 
     async def admit(self, context: Any, needed: Role) -> None:
-        """Ends the gRPC call unless its client may do what `needed` may."""
+        """Aborts the gRPC call unless its client has at least the role `needed`."""
         if self._trust.is_open:
             return
         offered = bearer_digest(dict(context.invocation_metadata() or ()).get("authorization", ""))
@@ -55,16 +57,16 @@ class Gate:
             if self._trust.is_open:
                 self._check_host(request, listening_as)
                 return await handler(request)
-            in_address = request.query.get("token", "").replace(" ", "+")  # base64, pasted as it is
+            url_token = request.query.get("token", "").replace(" ", "+")  # a base64 token, pasted without escaping
             # Browsers keep cookies by host alone, and one host can have many collectors.
             cookie = f"rankmem-{digest(request.host)[:8]}"
             header = bearer_digest(request.headers.get("Authorization", ""))
-            offered = digest(in_address) if in_address else header or request.cookies.get(cookie)
-            if self._trust.role(offered, _units(request)) == Role.STRANGER:
+            offered = digest(url_token) if url_token else header or request.cookies.get(cookie)
+            if self._trust.role(offered, _units(request)) == Role.NONE:
                 self._refuse(request, "the token is wrong" if offered else "it has no credentials")
             response = await handler(request)
-            if in_address:
-                response.set_cookie(cookie, digest(in_address), httponly=True, samesite="Lax", secure=request.secure)
+            if url_token:
+                response.set_cookie(cookie, digest(url_token), httponly=True, samesite="Lax", secure=request.secure)
             return response
 
         return guard
@@ -76,7 +78,7 @@ class Gate:
         raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"}, text=f"This needs {needed}.\n")
 
     def _check_host(self, request: web.Request, listening_as: str) -> None:
-        """A web page can point a name of its own at loopback, and then read whatever answers to that name."""
+        """Stops DNS rebinding, in which a web page points its own name at loopback and reads what answers there."""
         host = re.sub(r":\d*$", "", request.headers.get("Host", "localhost")).strip("[]").lower().removesuffix(".")
         is_local = host in ("localhost", listening_as.lower()) or host.endswith(".localhost") or Address(host, 0).ip
         if not (is_local or self._trust.insecure):
@@ -85,6 +87,7 @@ class Gate:
 
 
 def _units(request: web.Request) -> list[str] | None:
+    """The organisational units (OUs) of the client's verified certificate, or None if it has none."""
     certificate = request.get_extra_info("peercert")
     if not certificate:
         return None

@@ -38,7 +38,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """With no look-up: any name but localhost may come to mean another machine."""
+        """Names are not looked up, since any name but localhost may later point to another machine."""
         return self.ip.is_loopback if self.ip else self.host.lower() == "localhost"
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ ANY_LOCAL_PORT = Address("127.0.0.1", 0)
 
 
 def look_up(host: str) -> list[str]:
-    """A name's addresses in one family, IPv4 if it has any, or else a machine with both would count twice."""
+    """A name's addresses in one family, IPv4 if it has any, so that a machine with both counts once."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return sorted({str(each[4][0]) for each in [each for each in found if each[0] == socket.AF_INET] or found})
 

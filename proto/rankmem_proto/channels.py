@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -28,7 +28,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _NO_CHANNELZ = ("grpc.enable_channelz", 0)  # statistics that nothing reads, kept for each message
-_REPORTING_OPTIONS = [_NO_CHANNELZ, ("grpc.http2.bdp_probe", 0)]  # or a ping would follow each answer
+_REPORTING_OPTIONS = [_NO_CHANNELZ, ("grpc.http2.bdp_probe", 0)]  # or a ping would follow each reply
 
 
 def unix_target(path: str | os.PathLike[str]) -> str:
@@ -55,21 +55,23 @@ def _secured(tls: Pems, name: str) -> tuple[grpc.ChannelCredentials, list[tuple[
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
-    """They follow the files: grpcio asks for news before each handshake."""
+    """Credentials that take up renewed files: grpcio calls `if_renewed` before each handshake."""
     in_use = tls.current()
 
     def configuration() -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(in_use.key or b"", in_use.cert or b"")], in_use.ca)
 
-    def news() -> Any:
+    def if_renewed() -> Any:
         nonlocal in_use
         before, in_use = in_use, tls.current()
         return None if in_use is before else configuration()
 
-    return grpc.dynamic_ssl_server_credentials(configuration(), news, in_use.ca is not None)
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_renewed, in_use.ca is not None)
 
 
-class _Calls(grpc.aio.ServerInterceptor):
+class _CallTracker(grpc.aio.ServerInterceptor):
+    """Keeps the tasks of the calls in progress."""
+
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
 
@@ -80,44 +82,26 @@ class _Calls(grpc.aio.ServerInterceptor):
         return await continuation(handler_call_details)
 
 
-def _new_server(
-    *handlers: grpc.GenericRpcHandler,
-    message_limit_bytes: int,
-    connection_limit: int = FLEET_CONNECTION_LIMIT,
-    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
-) -> grpc.aio.Server:
-    """A server for `handlers` and the standard health service."""
+@contextlib.asynccontextmanager
+async def serving(
+    *handlers: grpc.GenericRpcHandler, message_limit_bytes: int, connection_limit: int = FLEET_CONNECTION_LIMIT
+) -> AsyncIterator[grpc.aio.Server]:
+    """A server for `handlers` and the standard health service, stopped quietly at the end. The caller starts it."""
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
         ("grpc.max_receive_message_length", message_limit_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
         ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.http2.bdp_probe", 0),  # its pings would wake every probe a second time for each sample
+        ("grpc.http2.bdp_probe", 0),  # bandwidth pings would wake every probe a second time for each sample
         ("grpc.max_allowed_incoming_connections", connection_limit),
         # After a restart all clients call at once, and by default those past the first thousand are cancelled.
         ("grpc.server.max_pending_requests", connection_limit),
         ("grpc.server.max_pending_requests_hard_limit", connection_limit),
         _NO_CHANNELZ,
     ]
-    server = grpc.aio.server(handlers=handlers, interceptors=interceptors, options=options)
+    calls = _CallTracker()
+    server = grpc.aio.server(handlers=handlers, interceptors=[calls], options=options)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
-    return server
-
-
-@contextlib.asynccontextmanager
-async def serving(
-    *handlers: grpc.GenericRpcHandler,
-    message_limit_bytes: int,
-    connection_limit: int = FLEET_CONNECTION_LIMIT,
-) -> AsyncIterator[grpc.aio.Server]:
-    """A new server that stops in silence at the end. Give it a port, and start it."""
-    calls = _Calls()
-    server = _new_server(
-        *handlers,
-        message_limit_bytes=message_limit_bytes,
-        connection_limit=connection_limit,
-        interceptors=[calls],
-    )
     try:
         yield server
     finally:
@@ -125,4 +109,4 @@ async def serving(
         # grpcio prints a traceback for each call that is still winding up when the event loop ends.
         if calls.tasks:
             await asyncio.wait(calls.tasks, timeout=LAST_CALLS_SECONDS)
-        await asyncio.sleep(0.01)  # for its own tasks, which wait on those
+        await asyncio.sleep(0.01)  # for grpcio's own tasks, which wait on those of the calls

@@ -25,8 +25,8 @@ _TOKEN = re.compile(r"[!-~]{1,1024}")  # what both HTTP and gRPC can carry
 Value = TypeVar("Value")
 
 
-class _Renewed(Generic[Value]):
-    """What some files hold. While they are missing or half written, the last good value stands."""
+class _Reloading(Generic[Value]):
+    """A value parsed from files, and again when they change. While they are missing or damaged, the last one stays."""
 
     def __init__(self, paths: list[Path | None], parse: Callable[[list[bytes | None]], Value]) -> None:
         self._paths, self._parse = paths, parse
@@ -77,16 +77,16 @@ def _content(path: Path) -> bytes:
 
 
 class Tokens:
-    """One a line. A collector takes any of them and a client sends the first, so they can be changed with no gap."""
+    """Tokens, one a line. A collector accepts any and a client sends the first, so they can be rotated with no gap."""
 
     def __init__(self, source: Path | str, variable: str = "the token") -> None:
         """`source` is a file, or else the text of an environment variable."""
         self._source = source
         self._name = str(source) if isinstance(source, Path) else variable
-        self._renewed = _Renewed([source if isinstance(source, Path) else None], self._parse)
+        self._files = _Reloading([source if isinstance(source, Path) else None], self._parse)
 
     def current(self) -> tuple[str, ...]:
-        return self._renewed.current()
+        return self._files.current()
 
     def _parse(self, contents: list[bytes | None]) -> tuple[str, ...]:
         text = self._source if isinstance(self._source, str) else (contents[0] or b"").decode()
@@ -123,13 +123,15 @@ def _as_path(content: bytes) -> Iterator[str]:
 
 
 class Tls:
+    """The paths of a certificate, its key and a CA, and their current contents."""
+
     def __init__(self, cert: Path | None, key: Path | None, ca: Path | None) -> None:
         self.cert, self.key, self.ca = cert, key, ca
-        self._renewed = _Renewed([cert, key, ca], self._parse)
+        self._files = _Reloading([cert, key, ca], self._parse)
 
     def current(self) -> Pems:
         """The same object until a file changes."""
-        return self._renewed.current()
+        return self._files.current()
 
     def _parse(self, contents: list[bytes | None]) -> Pems:
         # grpcio takes anything and then fails each handshake, so the ssl module checks the files first.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 PROOF_KEY = "rankmem-proof"
-GREETING_SECONDS = 5.0  # a busy agent must not pass for none; only a frozen one makes anyone wait this long
+GREETING_SECONDS = 5.0  # long, so that a busy agent is not taken for absent; only a frozen one takes all of it
 _HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 

@@ -13,21 +13,21 @@ READER_UNIT = "reader"  # a certificate with this OU cannot report
 
 
 class Role(enum.IntEnum):
-    STRANGER = 0
+    NONE = 0
     READER = 1
     AGENT = 2  # may read too, since it relays its users' questions
 
 
 @dataclass(frozen=True)
 class ClientTrust:
-    """No file is read until it is needed."""
+    """The credentials that a client shows. No file is read until it is needed."""
 
     tls: Tls | None = None
     token: Tokens | None = None
     insecure: bool = False
 
     def check(self, addresses: Iterable[Address]) -> None:
-        """Raises SetupError for what could never work."""
+        """Raises SetupError for settings that could never work."""
         self.pems()
         for address in addresses:
             self.metadata(address)
@@ -48,6 +48,8 @@ NO_CREDENTIALS = ClientTrust()
 
 @dataclass(frozen=True)
 class ServerTrust:
+    """The credentials that a collector accepts."""
+
     tls: Tls | None = None
     agent_tokens: Tokens | None = None
     reader_tokens: Tokens | None = None
@@ -66,7 +68,7 @@ class ServerTrust:
         return self.insecure or (self.tls is not None and not self.is_open)
 
     def check(self) -> None:
-        """Raises SetupError for what could never work."""
+        """Raises SetupError for settings that could never work."""
         if self.tls and self.tls.current().cert is None:
             raise SetupError("to check its clients against --tls-ca, a collector needs --tls-cert and --tls-key")
         agents, readers = (set(each.current() if each else ()) for each in (self.agent_tokens, self.reader_tokens))
@@ -82,15 +84,15 @@ class ServerTrust:
         if _is_among(token_digest, self.agent_tokens):
             return Role.AGENT
         if units is None:
-            return Role.STRANGER
-        # A certificate stands in for each kind of token that the collector was not given.
+            return Role.NONE
+        # For a role that has no tokens, a verified certificate is enough.
         if self.agent_tokens is None and READER_UNIT not in (unit.lower() for unit in units):
             return Role.AGENT
-        return Role.READER if self.reader_tokens is None else Role.STRANGER
+        return Role.READER if self.reader_tokens is None else Role.NONE
 
 
 def digest(token: str) -> str:
-    """Tokens are compared by this, so that the time taken says nothing even of their length."""
+    """Tokens are compared by their digests, so that timing reveals nothing, not even their length."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 

@@ -7,7 +7,7 @@ import types
 from google.protobuf.message import Message
 
 from rankmem_agent.model.node import PROBE_GRACE_SECONDS, NodeModel
-from rankmem_agent.ranks.exit_fallback import LastWords
+from rankmem_agent.ranks.exit_fallback import ExitFallback
 from rankmem_agent.ranks.quotas import Limits, Quotas
 from rankmem_agent.uplink.backlog import Backlog
 from rankmem_proto.v1.machine_pb2 import NVML_STATE_OK, Card, Cards, Holder
@@ -57,15 +57,15 @@ def kept_by(*roots):
 def test_jobs_that_came_and_went_leave_no_objects_behind():
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.setblocking(False)
-        last_words, model, backlog = LastWords(listener, Quotas(Limits())), NodeModel("node"), Backlog(None)
+        fallback, model, backlog = ExitFallback(listener, Quotas(Limits())), NodeModel("node"), Backlog(None)
         backlog.set_collectors(frozenset({"collector"}))
         counts = []
         for number in range(50):
             for observation in life_of_a_job(number):
-                last_words.add_to(observation)
+                fallback.add_to(observation)
                 backlog.add(model.report(observation))
                 backlog.delivered(*backlog.owed_to("collector", 0), "collector")
-            counts.append(len(kept_by(last_words, model, backlog)))
+            counts.append(len(kept_by(fallback, model, backlog)))
     assert counts[-1] == counts[5]
 
 

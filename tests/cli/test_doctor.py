@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from rankmem_cli.doctor import certificates, driver, examination, probe, pytorch
+from rankmem_cli.doctor import certificates, driver, probe, pytorch, runner
 from rankmem_proto.credentials import Tls
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1 import machine_pb2
@@ -256,8 +256,8 @@ def test_a_certificate_that_only_openssl_can_read_is_a_warning(tmp_path):
 
 def test_a_check_that_never_ends_is_given_up(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "ca.pem")
-    monkeypatch.setattr(examination, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(runner, "TIMEOUT_SECONDS", 1)
     trust = ClientTrust(Tls(None, None, tmp_path / "ca.pem"))
-    *_, last = examination.examine(str(tmp_path / "agent.sock"), PYTHON, None, trust)
+    *_, last = runner.run_checks(str(tmp_path / "agent.sock"), PYTHON, None, trust)
     assert (last.check, last.status, last.detail) == ("certificates", "failed", "the check did not end in 1 s")
     (tmp_path / "ca.pem").write_text("")  # lets the reader go

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from rankmem_agent.control import CONTROL_SERVICE, LISTED_FAULTS
-from rankmem_agent.ranks.holdings import Holdings
 from rankmem_agent.ranks.messages import FAULT_DETAIL_LIMIT, FAULT_LIMIT, FAULT_NAME_LIMIT, accepted
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas
+from rankmem_agent.ranks.usage import Usage
 from rankmem_cli.agent_control import ask_agent
 from rankmem_cli.doctor import hooks
 from rankmem_proto import channels, rpc
@@ -96,11 +96,11 @@ def test_too_many_faults_and_too_long_ones_are_cut_and_the_rank_is_still_heard(b
 def test_faults_count_towards_what_a_user_may_have_the_agent_keep():
     sample = Sample(hook_faults=[HookFault(hook="steps", detail="d" * 100)] * 10)
     message = accepted(RankMessage(sample=sample).SerializeToString(), first=False)
-    holdings = Holdings(Quotas(Limits(kept_bytes=2000)))
-    holdings.charge(1000, "first", message)
-    holdings.charge(1000, "first", message)
+    usage = Usage(Quotas(Limits(kept_bytes=2000)))
+    usage.charge(1000, "first", message)
+    usage.charge(1000, "first", message)
     with pytest.raises(OverLimitError):
-        holdings.charge(1000, "second", message)
+        usage.charge(1000, "second", message)
 
 
 def test_a_job_that_was_stored_with_no_such_key_is_summed_up(bare_host):

@@ -256,10 +256,10 @@ def test_a_certificate_stands_in_only_for_tokens_that_were_not_given(certs):
     def roles(*tokens):
         return [ServerTrust(tls, *tokens).role(None, units) for units in ([], ["staff", "Reader"], None)]
 
-    assert roles(None, None) == [Role.AGENT, Role.READER, Role.STRANGER]
-    assert roles(agents, None) == [Role.READER, Role.READER, Role.STRANGER]
-    assert roles(None, readers) == [Role.AGENT, Role.STRANGER, Role.STRANGER]
-    assert roles(agents, readers) == [Role.STRANGER] * 3
+    assert roles(None, None) == [Role.AGENT, Role.READER, Role.NONE]
+    assert roles(agents, None) == [Role.READER, Role.READER, Role.NONE]
+    assert roles(None, readers) == [Role.AGENT, Role.NONE, Role.NONE]
+    assert roles(agents, readers) == [Role.NONE] * 3
     assert ServerTrust(tls, None, readers).role(digest("r"), []) == Role.READER
 
 

@@ -1,4 +1,4 @@
-"""Reads the cards through a child process that can be abandoned (see nvml_reader.py)."""
+"""Reads the GPUs through a child process (nvml_reader.py), which is killed if the driver blocks it."""
 
 import asyncio
 import contextlib
@@ -16,11 +16,11 @@ from rankmem_proto.v1.machine_pb2 import Cards
 
 READ_WAIT_SECONDS = 0.5
 LONGEST_READ_WAIT_SECONDS = 4.0
-STUCK_SECONDS = 10.0  # with no answer that came in time
-ABANDON_SECONDS = 60.0
-PAUSE_SECONDS = 20.0
+STUCK_SECONDS = 10.0  # NVML is reported stuck after this long with no timely answer
+ABANDON_SECONDS = 60.0  # a child that takes longer over one answer is killed
+PAUSE_SECONDS = 20.0  # how long `pause` waits for the child to exit
 _RESTART_SECONDS = {machine_pb2.NVML_STATE_FAILED: 5.0, machine_pb2.NVML_STATE_ABSENT: 60.0}
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 _STARTING = Cards(state=machine_pb2.NVML_STATE_STARTING)
 _DIED = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
@@ -31,27 +31,27 @@ class CardSource:
         self._child: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[Cards] | None = None
         self._asked_at = self._restart_at = 0.0
-        self._took_seconds = LONGEST_READ_WAIT_SECONDS  # the first answer is waited for: a short job gets no other
+        self._took_seconds = LONGEST_READ_WAIT_SECONDS  # wait longest for the first answer: a short job gets no other
         self._waiting_since: float | None = None
         self._latest = _STARTING
         self._paused = False
 
     async def read(self, *, afresh: bool = False) -> Cards | None:
-        """None when NVML is only slow. A late answer is dropped, since the ranks' samples no longer go with it."""
+        """None when NVML is only slow. A late answer is dropped, since it no longer matches the ranks' samples."""
         if self._reading is not None and self._reading.done():
-            self._settle(self._reading.result())
+            self._accept(self._reading.result())
         if self._reading is None and not self._paused and time.monotonic() >= self._restart_at:
             self._asked_at = time.monotonic()
             self._waiting_since = self._waiting_since or self._asked_at
             self._reading = asyncio.create_task(self._ask(afresh))
             # A driver that is always slow is waited for, or none of its answers would ever count.
-            patience_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
-            await asyncio.wait([self._reading], timeout=patience_seconds)
+            timeout_seconds = min(max(READ_WAIT_SECONDS, 2 * self._took_seconds), LONGEST_READ_WAIT_SECONDS)
+            await asyncio.wait([self._reading], timeout=timeout_seconds)
             if self._reading is not None and self._reading.done() and not self._paused:
                 self._waiting_since = None
-                return self._settle(self._reading.result())
+                return self._accept(self._reading.result())
         if self._reading is not None and time.monotonic() - self._asked_at > ABANDON_SECONDS:
-            self._kill()  # no other starts until it has gone, or blocked children would pile up
+            self._kill()  # no new child starts until this one has gone, or blocked ones would pile up
         cards = self.summary()
         return None if cards.state == machine_pb2.NVML_STATE_OK else cards
 
@@ -67,22 +67,22 @@ class CardSource:
         return cards
 
     async def pause(self) -> bool:
-        """Ends the child and starts no other. Returns whether it has gone, and its hold on the cards with it."""
+        """Ends the child and starts no other. Returns whether it has exited, and so released the GPUs."""
         self._paused = True
         deadline = time.monotonic() + PAUSE_SECONDS
         while self._paused and self._has_child() and time.monotonic() < deadline:
             self._kill()
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         return not self._has_child()
 
     async def resume(self) -> None:
-        """Returns once a cycle has something to say of NVML, good or bad."""
+        """Returns once NVML has been read again, or has failed."""
         if self._paused:
             self._paused, self._restart_at, self._waiting_since, self._latest = False, 0.0, None, _STARTING
             if self._reading is not None and self._reading.done():
                 self._reading = None  # from before the pause
         while self.summary().state == machine_pb2.NVML_STATE_STARTING:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:
         if self._reading is not None:
@@ -95,7 +95,7 @@ class CardSource:
         starting = self._reading is not None and not self._reading.done()
         return starting or (self._child is not None and self._child.returncode is None)
 
-    def _settle(self, cards: Cards) -> Cards:
+    def _accept(self, cards: Cards) -> Cards:
         self._reading, self._latest = None, cards
         if cards.state != machine_pb2.NVML_STATE_OK:
             self._waiting_since = None
@@ -131,7 +131,7 @@ async def _start_child() -> asyncio.subprocess.Process:
         "-m",
         "rankmem_agent.gpu.nvml_reader",
         cwd="/",  # -m would import from the working folder first
-        # It imports from where we do, in our order. Our own PYTHONPATH may be a job's, and would come first.
+        # The child gets our sys.path. The PYTHONPATH that we inherited may be a job's, and would shadow our modules.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,

@@ -18,14 +18,14 @@ _FORBIDDEN = (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_OPERATING_SYSTE
 _NEEDS_A_NEW_PROCESS = (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
-class _Steady(NamedTuple):
-    """A card with at most one process on it. While its memory stands still, so does that process's."""
+class _Cached(NamedTuple):
+    """The last reading of a GPU with at most one process. While the GPU's use is unchanged, so is that process's."""
 
     handle: Any
     card: Card
     until: float
 
-    def still_holds(self) -> bool:
+    def is_current(self) -> bool:
         try:
             used_bytes = pynvml.nvmlDeviceGetMemoryInfo(self.handle, version=pynvml.nvmlMemory_v2).used
         except pynvml.NVMLError:
@@ -40,16 +40,16 @@ class Nvml:
         pynvml.nvmlInit()
         self._clock = clock
         self._known: dict[int, tuple[Any, Card]] = {}
-        self._steady: dict[int, _Steady] = {}
+        self._cache: dict[int, _Cached] = {}
 
     def read(self, *, afresh: bool) -> Cards:
-        """Listing processes takes the driver's lock for milliseconds, so it is skipped where it can tell no news."""
+        """Listing processes takes the driver's lock for milliseconds, so lists are cached, unless `afresh`."""
         if afresh:
-            self._steady.clear()
+            self._cache.clear()
         cards, errors = Cards(), []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                cards.cards.extend(self._units(index))
+                cards.cards.extend(self._devices(index))
             except pynvml.NVMLError as error:
                 if error.value in _NEEDS_A_NEW_PROCESS:
                     raise
@@ -60,21 +60,21 @@ class Nvml:
         cards.state = machine_pb2.NVML_STATE_FAILED if errors and not cards.cards else machine_pb2.NVML_STATE_OK
         return cards
 
-    def _units(self, index: int) -> list[Card]:
+    def _devices(self, index: int) -> list[Card]:
         """What processes take memory from: the card, or else each of its MIG instances."""
-        steady = self._steady.get(index)
-        if steady is not None and self._clock() < steady.until and steady.still_holds():
-            return [steady.card]
-        self._steady.pop(index, None)
+        cached = self._cache.get(index)
+        if cached is not None and self._clock() < cached.until and cached.is_current():
+            return [cached.card]
+        self._cache.pop(index, None)
         if index not in self._known:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             self._known[index] = handle, _constants(handle, index)
         handle, constants = self._known[index]
-        if instances := _instances(handle):  # looked up each time, since their handles are reused when made anew
+        if instances := _instances(handle):  # never cached: a new instance reuses an old one's handle
             return [_measured(each, _constants(each, index, constants.uuid)) for each in instances]
         card = _measured(handle, constants)
         if card.HasField("driver_bytes") and len(card.holders) <= 1 and not (card.changing or card.holders_incomplete):
-            self._steady[index] = _Steady(handle, card, self._clock() + LIST_SECONDS)
+            self._cache[index] = _Cached(handle, card, self._clock() + LIST_SECONDS)
         return [card]
 
 
@@ -108,7 +108,7 @@ def _measured(handle: Any, constants: Card) -> Card:
 
 
 def _memory(handle: Any) -> Card:
-    """Integrated GPUs have no memory of their own to report."""
+    """The memory figures, or none for an integrated GPU, which has no memory of its own."""
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError as error:  # v2 is missing before R510, and present but broken on some WSL drivers

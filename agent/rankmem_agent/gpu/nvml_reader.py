@@ -1,8 +1,8 @@
 """The child process that reads NVML, because a sick driver can block a call for ever.
 
-For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing be
-carried over from the last. It exits when NVML cannot start or the driver has changed under it, since only a new process
-loads the new library.
+For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing
+cached be used. It exits when NVML cannot start or the driver has been replaced, since only a new process loads the new
+library.
 """
 
 import sys

@@ -26,7 +26,7 @@ class Limit(NamedTuple):
     files: _Files
 
     def read(self) -> HostMemory | None:
-        """None if it has none now."""
+        """The limit and what is left under it, or None if the limit has since been lifted."""
         try:
             limit = procfs.read(f"{self.folder}/{self.files.limit}").strip()
             if limit == b"max" or int(limit) >= _NO_LIMIT_BYTES:
@@ -46,7 +46,7 @@ class Cgroups:
         self.node_kill_counter = f"{proc}/vmstat"
 
     def path_of(self, pid: int) -> str | None:
-        """The process's memory cgroup, as a folder. Outside our cgroup namespace it has "..", and only names it."""
+        """The folder of the process's memory cgroup. Outside our cgroup namespace it has ".." and cannot be read."""
         try:
             lines = (self._proc / str(pid) / "cgroup").read_text(errors="replace").splitlines()
         except OSError:
@@ -57,14 +57,14 @@ class Cgroups:
         return self._mount + paths[""] if "" in paths else None
 
     def limits(self, path: str | None) -> list[Limit]:
-        """Schedulers put the limit on an ancestor, so each is looked at."""
+        """The limits of a cgroup and of its ancestors, which is where schedulers put them."""
         possible = (Limit(folder, files) for folder in self._with_ancestors(path) for files in (_V2, _V1))
         return [limit for limit in possible if limit.read() is not None]
 
     def kill_counters(self, path: str | None) -> list[str]:
-        """The files that would count the OOM killer's ending a process in this cgroup, the narrowest first.
+        """The files that would count an OOM kill in this cgroup, the narrowest first.
 
-        The cgroup may be removed along with its victim. v2 counts it in the ancestors too; v1 only for the whole node.
+        The cgroup may be removed along with its victim. v2 also counts a kill in the ancestors; v1 only for the node.
         """
         folders = self._with_ancestors(path)
         files = [f"{folder}/memory.oom_control" for folder in folders[:1]]
@@ -72,8 +72,9 @@ class Cgroups:
         return [file for file in (*files, self.node_kill_counter) if kills_in(file) is not None]
 
     def _with_ancestors(self, path: str | None) -> list[str]:
+        """Empty for a cgroup outside our namespace, since the limits that we can see do not apply to it."""
         folders, folder = [], (path or "").rstrip("/")
-        while folder.startswith(self._mount) and ".." not in folder.split("/"):  # our own limits say nothing of it
+        while folder.startswith(self._mount) and ".." not in folder.split("/"):
             folders.append(folder)
             folder = folder.rpartition("/")[0]
         return folders

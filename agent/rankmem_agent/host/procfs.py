@@ -32,7 +32,7 @@ def stat(pid: int) -> list[bytes]:
 
 
 def started(pid: int) -> bytes | None:
-    """Tells apart the processes that have had one PID."""
+    """The process's start time, which tells it from others that have had its PID."""
     fields = stat(pid)
     return fields[_STARTED] if fields else None
 
@@ -59,10 +59,10 @@ def node_memory() -> HostMemory | None:
 
 
 class ProcessTree:
-    """A node has thousands of processes, so each is asked for its parent only once, and again if that has gone."""
+    """Caches each process's parent until that parent exits, since a node has thousands of processes."""
 
     def __init__(self) -> None:
-        self._parents: dict[tuple[int, int], int] = {}  # by PID and inode, which tells a PID's owners apart
+        self._parents: dict[tuple[int, int], int] = {}  # by PID and inode, since a PID can be reused
 
     def children(self) -> dict[int, list[int]]:
         with os.scandir("/proc") as entries:

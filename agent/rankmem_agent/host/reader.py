@@ -1,4 +1,4 @@
-"""Host memory and processes. What moves is read each cycle; a survey, now and then, finds out what there is to read."""
+"""Host memory and processes. Usage is read each cycle; identities, limits and children only in a slower survey."""
 
 import hashlib
 import os
@@ -18,11 +18,11 @@ from rankmem_proto.v1.observation_pb2 import HostProcess, Observation
 
 SURVEY_SECONDS = 5.0
 CHILDREN_CPU_SHARE = 0.002  # measuring children walks their page tables, so it is done less often where that is slow
-COUNTER_SECONDS = 15.0  # a counter of kills is read for this long after the last of its processes has gone
+COUNTER_SECONDS = 15.0  # a cgroup's counter of OOM kills is read for this long after the last of its processes has gone
 
 
 @dataclass
-class _Known:
+class _ProcessInfo:
     started: bytes
     constants: HostProcess
     cgroup: str | None
@@ -35,7 +35,7 @@ class HostSource:
     def __init__(self, node: str, cgroups: Cgroups) -> None:
         self._node = node
         self._cgroups = cgroups
-        self._known: dict[int, _Known] = {}
+        self._processes: dict[int, _ProcessInfo] = {}
         self._workers = Workers()
         self._in_pid_namespace = not in_host_pid_namespace()
         self._survey_due = self._children_due = 0.0
@@ -43,24 +43,24 @@ class HostSource:
         self._counters: dict[str, tuple[str, float]] = {}  # by file: its name, and until when it is read
 
     def needs_survey(self, pids: Set[int]) -> bool:
-        return pids != self._known.keys() or time.monotonic() >= self._survey_due
+        return pids != self._processes.keys() or time.monotonic() >= self._survey_due
 
     def survey(self, pids: Set[int]) -> None:
-        """Finds out who the processes are, and their limits and children. It can block on one that is stuck."""
-        now, before = time.monotonic(), self._known
-        self._known = {pid: known for pid in pids if (known := self._know(pid))}
+        """Finds out who the processes are, and their limits and children. It can block on a stuck process."""
+        now, before = time.monotonic(), self._processes
+        self._processes = {pid: info for pid in pids if (info := self._info(pid))}
 
-        limits = {path: self._cgroups.limits(path) for path in {known.cgroup for known in self._known.values()}}
+        limits = {path: self._cgroups.limits(path) for path in {info.cgroup for info in self._processes.values()}}
         self._limits = set().union(*limits.values())
-        for known in self._known.values():
-            known.limits = limits[known.cgroup]
+        for info in self._processes.values():
+            info.limits = limits[info.cgroup]
 
-        wanted = {file for known in (*before.values(), *self._known.values()) for file in known.kill_counters}
+        wanted = {file for info in (*before.values(), *self._processes.values()) for file in info.kill_counters}
         self._counters = {file: (name, until) for file, (name, until) in self._counters.items() if until > now}
         for file in (*wanted, self._cgroups.node_kill_counter):
             self._counters[file] = self._name(file), now + COUNTER_SECONDS
 
-        if self._known and now >= self._children_due:
+        if self._processes and now >= self._children_due:
             self._children_due = now + max(SURVEY_SECONDS, self._measure_children() / CHILDREN_CPU_SHARE)
         self._survey_due = now + SURVEY_SECONDS
 
@@ -68,14 +68,14 @@ class HostSource:
         """The host's part of an observation, for the processes of the last survey."""
         observation = Observation(host=procfs.node_memory(), in_pid_namespace=self._in_pid_namespace)
         memories = {limit: memory for limit in self._limits if (memory := limit.read()) is not None}
-        for pid, known in self._known.items():
+        for pid, info in self._processes.items():
             if (own_bytes := procfs.resident_bytes(pid)) is None:
                 continue
             process = observation.processes.add()
-            process.CopyFrom(known.constants)
+            process.CopyFrom(info.constants)
             if own_bytes:
-                process.host_bytes = own_bytes + known.children_bytes
-            if limited := [memories[limit] for limit in known.limits if limit in memories]:
+                process.host_bytes = own_bytes + info.children_bytes
+            if limited := [memories[limit] for limit in info.limits if limit in memories]:
                 process.cgroup.CopyFrom(min(limited, key=lambda memory: memory.available_bytes))
         for file, (name, _) in self._counters.items():
             if (kills := kills_in(file)) is not None:
@@ -83,18 +83,18 @@ class HostSource:
         return observation
 
     def _name(self, counter: str) -> str:
-        """Short, since every observation repeats it."""
+        """A name for a counter's file. It is short, since every observation repeats it."""
         if counter == self._cgroups.node_kill_counter:
             return NODE_COUNTER
         return hashlib.blake2s(os.fsencode(counter), digest_size=6).hexdigest()
 
-    def _know(self, pid: int) -> _Known | None:
-        known, started = self._known.get(pid), procfs.started(pid)
+    def _info(self, pid: int) -> _ProcessInfo | None:
+        info, started = self._processes.get(pid), procfs.started(pid)
         if started is None:
             return None
-        return known if known is not None and known.started == started else self._meet(pid, started)
+        return info if info is not None and info.started == started else self._read_info(pid, started)
 
-    def _meet(self, pid: int, started: bytes) -> _Known | None:
+    def _read_info(self, pid: int, started: bytes) -> _ProcessInfo | None:
         try:
             process = psutil.Process(pid)
             uid, cgroup = process.uids().real, self._cgroups.path_of(pid)
@@ -112,13 +112,13 @@ class HostSource:
             )
         except psutil.Error:
             return None
-        return _Known(started, constants, cgroup, kill_counters)
+        return _ProcessInfo(started, constants, cgroup, kill_counters)
 
     def _measure_children(self) -> float:
-        """Returns the seconds of CPU that it took."""
+        """Updates each process's `children_bytes`, and returns the seconds of CPU that this took."""
         started = time.thread_time()
-        for pid, size_bytes in self._workers.measure(self._known.keys()).items():
-            self._known[pid].children_bytes = size_bytes
+        for pid, size_bytes in self._workers.measure(self._processes.keys()).items():
+            self._processes[pid].children_bytes = size_bytes
         return time.thread_time() - started
 
 

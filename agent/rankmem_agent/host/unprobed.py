@@ -31,7 +31,8 @@ def identity_from(env: dict[str, str], cgroup: str, process: _identity.Process) 
     if slurm := _SLURM.search(cgroup):
         env = {"SLURM_JOB_ID": slurm[1] or slurm[2], "SLURM_STEP_ID": slurm[3] or ""} | env
     if _identity.launched_as(env, None, None)[0] == "lightning":
-        # Its first process sets these on itself, where they cannot be seen, and must share a job with its children.
+        # Lightning's first rank sets the port after it starts, where /proc does not show it. So ignore the port of the
+        # other ranks too, or they would be taken for another job.
         env = env | {"MASTER_PORT": ""}
     place = _identity.resolve(env, process)
     job_id = place.job_id
@@ -53,7 +54,7 @@ def identity_from(env: dict[str, str], cgroup: str, process: _identity.Process) 
 def _coordinates(env: dict[str, str], place: _identity.Place) -> list[Coordinate]:
     try:
         found = _layouts.from_settings(env, place.rank, place.world_size)
-    except _layouts.SettingError:  # the job's mistake, and there is no probe in it to say so
+    except _layouts.SettingError:  # the job's own mistake, which only a probe could report to it
         return []
     return [Coordinate(axis=axis, index=index, size=size) for axis, (index, size) in sorted(found.items())]
 

@@ -33,7 +33,8 @@ class Workers:
         """A forked worker shares most of its pages with the rank, and they are counted there."""
         with contextlib.suppress(psutil.AccessDenied):
             return psutil.Process(pid).memory_full_info().uss
-        # Of another user's process the kernel gives only totals, so a page that it has copied looks like a shared one.
+        # For another user's process the kernel gives only totals. So estimate what it inherited at the fork, and
+        # subtract that. A page that it has since copied is missed.
         anonymous_bytes, stat = _anonymous_bytes(pid), procfs.stat(pid)
         if not stat or not int(stat[procfs.FLAGS]) & _FORKED_WITHOUT_EXEC:
             return anonymous_bytes

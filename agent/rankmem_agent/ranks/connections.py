@@ -1,6 +1,6 @@
-"""The connections to the agent's socket. grpcio accepts them and hides them, so they are found among our descriptors.
+"""The connections to the agent's socket. grpcio does not expose them, so they are found among our descriptors.
 
-Nothing here needs a descriptor of its own, since it matters most when there is none left.
+This module works with no descriptor to spare, because it must close connections when they have used up the rest.
 """
 
 import contextlib
@@ -14,10 +14,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rankmem_agent.ranks.exits import Lifetime
+from rankmem_agent.ranks.exits import ProcessRef
 
 CREDENTIALS = struct.Struct("iII")  # PID, uid and gid, as the kernel gives them for a unix socket
-_SHARE_OF_DESCRIPTORS = 4  # a rank takes a second one, to see it exit
+_SHARE_OF_DESCRIPTORS = 4  # a user may take one in this many; each rank also needs a pidfd
 
 
 @dataclass
@@ -26,8 +26,8 @@ class Connection:
     inode: int
     peer_name: bytes
     uid: int
-    process: Lifetime | None  # None: in a PID namespace that we cannot see
-    named_a_call: bool = False
+    process: ProcessRef | None  # None: in a PID namespace that we cannot see
+    name_is_used: bool = False  # `peer_name` has identified a call, which it may do only once
 
 
 _by_inode: dict[int, Connection | None] = {}  # the oldest first; None for a socket of another kind
@@ -39,10 +39,10 @@ def open_connections() -> list[Connection]:
     for inode in _by_inode.keys() - inodes.keys():
         del _by_inode[inode]
     if len(inodes) > len(_by_inode):
-        lifetime_of = functools.cache(Lifetime)  # a flood has one PID
+        process_of = functools.cache(ProcessRef)  # a flood of connections usually comes from one process
         for inode, descriptor in inodes.items():
             if inode not in _by_inode:
-                _by_inode[inode] = _examine(descriptor, inode, lifetime_of)
+                _by_inode[inode] = _examine(descriptor, inode, process_of)
     return [connection for connection in _by_inode.values() if connection]
 
 
@@ -67,11 +67,11 @@ def shed(limit: int) -> list[int]:
     return uids
 
 
-def _examine(descriptor: int, inode: int, lifetime_of: Callable[[int], Lifetime]) -> Connection | None:
+def _examine(descriptor: int, inode: int, process_of: Callable[[int], ProcessRef]) -> Connection | None:
     try:
         with _borrowed(descriptor) as borrowed:
             own_name = borrowed.getsockname()
-            if not own_name or not isinstance(own_name, str):  # only an accepted unix socket bears a path
+            if not own_name or not isinstance(own_name, str):  # only a connection accepted on a unix socket has a path
                 return None
             peer_name = os.fsencode(borrowed.getpeername())
             pid, uid, _ = CREDENTIALS.unpack(
@@ -81,11 +81,12 @@ def _examine(descriptor: int, inode: int, lifetime_of: Callable[[int], Lifetime]
         return None
     if _socket_inode(descriptor) != inode:  # grpcio may close a descriptor, and reuse its number, at any time
         return None
-    return Connection(descriptor, inode, peer_name, uid, lifetime_of(pid) if pid else None)
+    return Connection(descriptor, inode, peer_name, uid, process_of(pid) if pid else None)
 
 
 @contextlib.contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """A socket object for one of grpcio's descriptors, which is left open."""
     borrowed = socket.socket(fileno=descriptor)
     try:
         yield borrowed
@@ -96,7 +97,7 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
 def _descriptors() -> list[int]:
     try:
         return sorted(map(int, os.listdir("/proc/self/fd")))
-    except OSError:  # all are in use
+    except OSError:  # no descriptor is left to list the folder with
         return list(range(_descriptor_limit()))
 
 

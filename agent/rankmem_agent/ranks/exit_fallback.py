@@ -1,4 +1,7 @@
-"""The OOMs of ranks that died while the agent was frozen or down. They wait in the kernel, on a datagram socket."""
+"""The exit fallback, for a rank that dies of an OOM while its agent is frozen or down.
+
+The probe sends one datagram to a second socket, where it waits in the kernel until an agent reads it.
+"""
 
 import contextlib
 import socket
@@ -16,16 +19,16 @@ from rankmem_proto.address import SetupError
 from rankmem_proto.v1.observation_pb2 import Departure, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import RankMessage
 
-KINDS = ("identity", "oom", "sample", "goodbye")
+KINDS = ("identity", "oom", "sample", "goodbye")  # a datagram's messages, in order
 DATAGRAM_LIMIT_BYTES = 128 << 10
 DATAGRAMS_PER_USER, ALLOWANCE_SECONDS = 64, 900.0
 DATAGRAMS_PER_CYCLE = 1024  # twice the queue that systemd sets
-REMEMBERED = 4096
+REMEMBERED_PROCESSES = 4096
 SO_PASSRIGHTS = 83  # since Linux 6.16
 
 
-class Keeper(Protocol):
-    """Holds the socket, and so what waits on it, from one agent to the next."""
+class FdStore(Protocol):
+    """Keeps the socket open, with its unread datagrams, while the agent restarts. systemd has such a store."""
 
     def kept(self) -> socket.socket | None: ...
 
@@ -37,16 +40,16 @@ def path_beside(socket_path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def listening(socket_path: Path, keeper: Keeper | None) -> Iterator[socket.socket]:
-    """For the agent that has claimed `socket_path`."""
+def listening(socket_path: Path, fd_store: FdStore | None) -> Iterator[socket.socket]:
+    """The fallback socket beside `socket_path`, which the caller must have claimed. A stored one is used again."""
     path = path_beside(socket_path).absolute()
-    listener = keeper.kept() if keeper else None
+    listener = fd_store.kept() if fd_store else None
     with contextlib.ExitStack() as stack:
         if listener is None or not _is_at(stack.enter_context(listener), path):
             listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             _bind(listener, path)
-            if keeper:
-                keeper.keep(listener)
+            if fd_store:
+                fd_store.keep(listener)
             else:
                 stack.callback(path.unlink, missing_ok=True)
         listener.setblocking(False)
@@ -54,7 +57,7 @@ def listening(socket_path: Path, keeper: Keeper | None) -> Iterator[socket.socke
 
 
 def _is_at(listener: socket.socket, path: Path) -> bool:
-    """Since it was kept, the settings may have changed, or its file gone."""
+    """Whether a stored socket is still bound to `path`: --socket may have changed, or the file may be gone."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
         return bool(listener.getsockname() == str(path)) and trial.connect_ex(str(path)) == 0
 
@@ -74,19 +77,19 @@ def _bind(listener: socket.socket, path: Path) -> None:
         raise SetupError(f"cannot listen on {path}: {error.strerror}; choose another with --socket") from None
 
 
-class LastWords:
+class ExitFallback:
     """Merges each datagram with what came over its sender's stream, so that the model sees one process end once."""
 
     def __init__(self, listener: socket.socket, quotas: Quotas, clock: Callable[[], float] = time.monotonic) -> None:
         self._listener, self._quotas, self._clock = listener, quotas, clock
         self._taken: Counter[int] = Counter()
         self._counted_since = clock()
-        self._streaming: dict[str, list[RankMessage]] = {}  # by process; the words wait for its departure
-        self._ended: dict[str, None] = {}  # by their words alone, the oldest first
+        self._streaming: dict[str, list[RankMessage]] = {}  # by process: its datagram, held until it departs
+        self._ended: dict[str, None] = {}  # processes whose end only a datagram told, the oldest first
 
     async def added_to(self, observations: AsyncIterator[Observation]) -> AsyncIterator[Observation]:
         async for observation in observations:
-            self.add_to(observation)  # with no wait between reading and spooling, in which to be stopped
+            self.add_to(observation)  # no await before it is spooled, or a shutdown could lose the datagrams
             yield observation
 
     def add_to(self, observation: Observation) -> None:
@@ -98,7 +101,7 @@ class LastWords:
                     needs_merging = True
                 elif event.message.HasField("identity"):
                     self._streaming.setdefault(event.process_id, [])
-        unknown = [event for uid, pid, words in self._received() for event in self._take(uid, pid, words)]
+        unknown = [event for uid, pid, messages in self._received() for event in self._take(uid, pid, messages)]
         if needs_merging:
             for events in both:
                 merged = list(self._merged(events))
@@ -114,26 +117,26 @@ class LastWords:
             if event.process_id not in self._ended:
                 yield event
 
-    def _take(self, uid: int, pid: int, words: list[RankMessage]) -> list[RankEvent]:
-        """Returns the whole life of a process that has no stream."""
+    def _take(self, uid: int, pid: int, messages: list[RankMessage]) -> list[RankEvent]:
+        """Holds a datagram if its sender has a stream. Otherwise returns its events, with the sender's departure."""
         # A stream that was accepted only after its process had died has no PID.
-        ids = [process_id(uid, each, words[0].identity) for each in (pid, 0)]
+        ids = [process_id(uid, each, messages[0].identity) for each in (pid, 0)]
         if streaming := next((each for each in ids if each in self._streaming), None):
-            self._streaming[streaming] = words
+            self._streaming[streaming] = messages
             return []
         if ids[0] in self._ended:
             return []
         self._ended |= dict.fromkeys(ids)
-        while len(self._ended) > REMEMBERED:
+        while len(self._ended) > REMEMBERED_PROCESSES:
             del self._ended[next(iter(self._ended))]
         peer = Peer(uid=uid, user=user_name(uid))  # by now the PID may be someone else's
-        said = [RankEvent(process_id=ids[0], peer=peer, message=message) for message in words]
-        return [*said, RankEvent(process_id=ids[0], departure=Departure())]
+        events = [RankEvent(process_id=ids[0], peer=peer, message=message) for message in messages]
+        return [*events, RankEvent(process_id=ids[0], departure=Departure())]
 
     def _received(self) -> Iterator[tuple[int, int, list[RankMessage]]]:
         for _ in range(DATAGRAMS_PER_CYCLE):
             try:
-                # There is room for the credentials alone, so the kernel gives us none of a sender's descriptors.
+                # The buffer fits only the credentials, so the kernel passes us none of a sender's descriptors.
                 data, control, flags, _ = self._listener.recvmsg(
                     DATAGRAM_LIMIT_BYTES, socket.CMSG_LEN(CREDENTIALS.size)
                 )
@@ -142,7 +145,7 @@ class LastWords:
             pid, uid, _ = CREDENTIALS.unpack(control[0][2])
             try:
                 if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
-                    raise RefusedError(f"last words have at most {DATAGRAM_LIMIT_BYTES} bytes, and no descriptors")
+                    raise RefusedError(f"an exit datagram has at most {DATAGRAM_LIMIT_BYTES} bytes, and no descriptors")
                 self._charge(uid)
                 yield uid, pid, _decoded(data)
             except RefusedError as error:
@@ -153,17 +156,17 @@ class LastWords:
             self._taken, self._counted_since = Counter(), self._clock()
         self._taken[uid] += 1
         if self._taken[uid] > DATAGRAMS_PER_USER:
-            raise OverLimitError("last_words", f"the last words of {DATAGRAMS_PER_USER} ranks in a quarter of an hour")
+            raise OverLimitError("last_words", f"{DATAGRAMS_PER_USER} exit datagrams in a quarter of an hour")
 
 
 def _decoded(data: bytes) -> list[RankMessage]:
     """Each message follows its length, in four bytes."""
-    words: list[RankMessage] = []
+    messages: list[RankMessage] = []
     for kind in KINDS:
         end = 4 + int.from_bytes(data[:4], "big")
-        message = accepted(data[4:end], first=not words) if end <= len(data) else None
+        message = accepted(data[4:end], first=not messages) if end <= len(data) else None
         if message is None or message.WhichOneof("kind") != kind:
-            raise RefusedError("last words are an Identity, an Oom, a Sample and a Goodbye")
-        words.append(message)
+            raise RefusedError("an exit datagram is an Identity, an Oom, a Sample and a Goodbye")
+        messages.append(message)
         data = data[end:]
-    return words
+    return messages

@@ -9,20 +9,20 @@ import struct
 from rankmem_agent.host import procfs
 
 _POLL_SECONDS = 0.25
-_REAPING_SECONDS, _REAPING_LOOKS = 0.05, 10
+_REAPING_SECONDS, _REAPING_TRIES = 0.05, 10
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
 _PIDFD_INFO = struct.Struct("=Q52xi")  # the mask, and the wait status
 
 
-class Lifetime:
-    """The process that has a PID now, as against any that gets it later."""
+class ProcessRef:
+    """The process that has a PID now, told apart by its start time from any that gets the PID later."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._existed, self._started = _exists(pid), procfs.started(pid)
 
-    def goes_on(self) -> bool:
-        """With /proc hidden, or no descriptor left to read it with, the PID has to be believed."""
+    def is_alive(self) -> bool:
+        """Where /proc is hidden, or no descriptor is left to read it with, this goes by the PID alone."""
         started = procfs.started(self.pid)
         is_another = started and self._started and started != self._started
         return self._existed and not is_another and _exists(self.pid)
@@ -40,7 +40,7 @@ async def exit_of(pid: int) -> int | None:
     try:
         await ended.wait()
         loop.remove_reader(pidfd)
-        for _ in range(_REAPING_LOOKS):  # another user's status is told only once the parent has collected it
+        for _ in range(_REAPING_TRIES):  # the status of another user's process is known only once it is reaped
             stat = procfs.stat(pid)
             if (status := _status_of_zombie(pid, stat)) is not None:
                 return status
@@ -54,8 +54,8 @@ async def exit_of(pid: int) -> int | None:
 
 
 async def _poll_for_exit(pid: int) -> int | None:
-    lifetime = Lifetime(pid)
-    while lifetime.goes_on():
+    process = ProcessRef(pid)
+    while process.is_alive():
         stat = procfs.stat(pid)
         if stat and stat[procfs.STATE] == b"Z" and stat[procfs.THREADS] == b"1":
             return _status_of_zombie(pid, stat)
@@ -74,7 +74,7 @@ def _exists(pid: int) -> bool:
 def _status_of_zombie(pid: int, stat: list[bytes]) -> int | None:
     if len(stat) <= procfs.WAIT_STATUS or stat[procfs.STATE] != b"Z":
         return None
-    # A process that we may not inspect reads 0 whatever happened. The same permission guards this link.
+    # The status of a process that we may not inspect always reads 0. Following this link takes the same permission.
     if stat[procfs.WAIT_STATUS] == b"0" and not os.path.exists(f"/proc/{pid}/ns/pid"):
         return None
     return os.waitstatus_to_exitcode(int(stat[procfs.WAIT_STATUS]))

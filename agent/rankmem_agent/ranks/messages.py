@@ -17,15 +17,16 @@ AXES = ("pp", "tp", "dp", "cp", "ep")
 
 
 class RefusedError(Exception):
-    """The message ends its stream; the text says why."""
+    """A peer's message or call is refused, which ends its stream. The text says why."""
 
 
 def accepted(data: bytes, *, first: bool) -> RankMessage:
+    """Decodes and checks a message, or raises RefusedError. `first` is whether it opens its stream."""
     try:
         message = RankMessage.FromString(data)
     except DecodeError:
         raise RefusedError("a message is not a RankMessage") from None
-    message.DiscardUnknownFields()  # they would be passed on with no check of their size
+    message.DiscardUnknownFields()  # or they would be passed on with no check of their size
     check(message, first=first)
     return message
 
@@ -63,7 +64,7 @@ def check(message: RankMessage, *, first: bool) -> None:
 
 
 def _shorten(fault: HookFault) -> None:
-    """It is not refused, since a rank that tells of a fault should not lose its stream by it."""
+    """A long fault is cut and not refused, so that a rank never loses its stream by reporting one."""
     fault.hook, fault.kind = fault.hook[:FAULT_NAME_LIMIT], fault.kind[:FAULT_NAME_LIMIT]
     fault.detail = fault.detail[:FAULT_DETAIL_LIMIT]
     fault.count = min(fault.count, FAULT_COUNT_LIMIT)

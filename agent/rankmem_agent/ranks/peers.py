@@ -19,7 +19,7 @@ def identify(context: Any) -> Peer:
     if connection is None:
         return Peer()
     # A connection can outlive the process that made it, and then the PID may be someone else's.
-    pid = connection.process.pid if connection.process and connection.process.goes_on() else None
+    pid = connection.process.pid if connection.process and connection.process.is_alive() else None
     return Peer(pid=pid, uid=connection.uid, user=user_name(connection.uid))
 
 
@@ -28,11 +28,12 @@ def uid_of(peer: Peer) -> int | None:
 
 
 def process_id(uid: int | None, pid: int, identity: Identity) -> str:
-    """The kernel's part of it keeps one process from speaking for another."""
+    """The id includes the uid and PID that the kernel gave, so that no process can pass for another."""
     return f"{'x' if uid is None else uid}-{pid}-{identity.process_id}"
 
 
 def proven_connection(metadata: Any) -> Connection | None:
+    """The connection that the caller holds open beside its call: see `local_socket.proof_of_identity`."""
     secret = dict(metadata or ()).get(PROOF_KEY)
     return _only_connection(proof_name(secret)) if secret else None
 
@@ -46,13 +47,16 @@ def user_name(uid: int) -> str:
 
 
 def _named_connection(peer: str) -> Connection | None:
-    """Anyone can read a name and take it in another network namespace, so it vouches for one call only."""
+    """The connection whose client has bound the abstract name in `peer`, as the probe does.
+
+    Anyone can read that name and bind it in another network namespace, so it identifies one call only.
+    """
     scheme, _, quoted = peer.partition(":")
     name = b"\0" + unquote_to_bytes(quoted)
     connection = _only_connection(name) if scheme == "unix-abstract" and not name.startswith(_PROOF_PREFIX) else None
-    if connection is None or connection.named_a_call:
+    if connection is None or connection.name_is_used:
         return None
-    connection.named_a_call = True
+    connection.name_is_used = True
     return connection
 
 

@@ -26,13 +26,13 @@ class Limits:
     streams: int = 512
     processes: int = 512
     jobs: int = 256
-    label_sets: int = 4096  # a rank is one, and so is each of its cards
+    label_sets: int = 4096  # a rank has one, and one more for each of its cards
     kept_bytes: int = 2 << 20
     messages_per_cycle: int = 2048
     bytes_per_cycle: int = 1 << 20
     calls_at_once: int = 2048
     calls_per_second: float = 100.0
-    extra_cycles_at_once: int = 200
+    extra_cycles_at_once: int = 200  # an OOM or an exit starts a cycle early
     extra_cycles_per_second: float = 5.0
 
 
@@ -42,7 +42,7 @@ class OverLimitError(RefusedError):
         self.limit = limit
 
 
-class _Bucket:
+class _TokenBucket:
     def __init__(self, size: int, per_second: float) -> None:
         self._size, self._per_second = size, per_second
         self._level, self._filled_at = float(size), -math.inf
@@ -57,9 +57,9 @@ class _Bucket:
 
 
 @dataclass
-class _Account:
-    calls: _Bucket
-    extra_cycles: _Bucket
+class _UserQuota:
+    calls: _TokenBucket
+    extra_cycles: _TokenBucket
     messages: int = 0
     message_bytes: int = 0
     labels_used_at: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)  # the longest unused first
@@ -71,45 +71,45 @@ class Quotas:
         self.limits = limits
         self.refusals: Counter[str] = Counter()  # by the limit that was met
         self._clock = clock
-        self._accounts: dict[User, _Account] = {}
+        self._users: dict[User, _UserQuota] = {}
 
     def begin_cycle(self) -> None:
-        for account in self._accounts.values():
-            account.messages = account.message_bytes = 0
+        for quota in self._users.values():
+            quota.messages = quota.message_bytes = 0
 
     def refused(self, user: User, error: RefusedError) -> None:
         """Counts each refusal, and logs a user's first of its kind in a minute."""
         limit = error.limit if isinstance(error, OverLimitError) else "malformed"
         self.refusals[limit] += 1
-        logged_at, now = self._account(user).logged_at, self._clock()
+        logged_at, now = self._quota(user).logged_at, self._clock()
         if now - logged_at.get(limit, -math.inf) >= LOG_GAP_SECONDS:
             logged_at[limit] = now
             who = "an unverified peer" if user is None else f"user {user_name(user)}"
             log.warning("refused %s: %s (%s refusals so far: %d)", who, error, limit, self.refusals[limit])
 
     def charge_call(self, user: User) -> None:
-        if not self._account(user).calls.take(self._clock()):
+        if not self._quota(user).calls.take(self._clock()):
             raise OverLimitError("calls", f"{self.limits.calls_per_second:g} calls a second")
 
     def may_have_extra_cycle(self, user: User) -> bool:
-        granted = self._account(user).extra_cycles.take(self._clock())
+        granted = self._quota(user).extra_cycles.take(self._clock())
         if not granted:
             allowance = f"{self.limits.extra_cycles_per_second:g} extra looks at the cards a second, for OOMs and exits"
             self.refused(user, OverLimitError("cycles", allowance))
         return granted
 
     def may_send_more(self, user: User) -> bool:
-        account, limits = self._account(user), self.limits
-        return account.messages < limits.messages_per_cycle and account.message_bytes < limits.bytes_per_cycle
+        quota, limits = self._quota(user), self.limits
+        return quota.messages < limits.messages_per_cycle and quota.message_bytes < limits.bytes_per_cycle
 
     def note_message(self, user: User, size_bytes: int) -> None:
-        account = self._account(user)
-        account.messages += 1
-        account.message_bytes += size_bytes
+        quota = self._quota(user)
+        quota.messages += 1
+        quota.message_bytes += size_bytes
 
     def may_use_labels(self, user: User, label_sets: Iterable[Hashable]) -> bool:
-        """Each set counts until it has gone unused for a while, since its series outlive it in Prometheus."""
-        used_at, now = self._account(user).labels_used_at, self._clock()
+        """A label set counts for a while after its last use, since its series stay in Prometheus."""
+        used_at, now = self._quota(user).labels_used_at, self._clock()
         while used_at and now - used_at[oldest := next(iter(used_at))] > LABELS_KEPT_SECONDS:
             del used_at[oldest]
         for labels in label_sets:
@@ -118,9 +118,9 @@ class Quotas:
             used_at[labels] = now
         return True
 
-    def _account(self, user: User) -> _Account:
-        if user not in self._accounts:
-            calls = _Bucket(self.limits.calls_at_once, self.limits.calls_per_second)
-            extra_cycles = _Bucket(self.limits.extra_cycles_at_once, self.limits.extra_cycles_per_second)
-            self._accounts[user] = _Account(calls, extra_cycles)
-        return self._accounts[user]
+    def _quota(self, user: User) -> _UserQuota:
+        if user not in self._users:
+            calls = _TokenBucket(self.limits.calls_at_once, self.limits.calls_per_second)
+            extra_cycles = _TokenBucket(self.limits.extra_cycles_at_once, self.limits.extra_cycles_per_second)
+            self._users[user] = _UserQuota(calls, extra_cycles)
+        return self._users[user]

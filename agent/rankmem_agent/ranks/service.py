@@ -1,4 +1,4 @@
-"""Serves the ranks' streams, and gathers what they say for the agent's next cycle."""
+"""Serves the ranks' streams, and gathers their messages for the agent's next cycle (see observer.py)."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ from typing import Any
 import grpc
 
 from rankmem_agent.ranks import connections, peers, streams
-from rankmem_agent.ranks.call_gate import CallGate
+from rankmem_agent.ranks.call_limiter import CallLimiter
 from rankmem_agent.ranks.exits import exit_of
-from rankmem_agent.ranks.holdings import Holdings
 from rankmem_agent.ranks.messages import RefusedError, accepted
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas, User
 from rankmem_agent.ranks.streams import Process, Stream
+from rankmem_agent.ranks.usage import Usage
 from rankmem_agent.waiting import at_most, set_within
 from rankmem_proto import rpc
 from rankmem_proto.v1.observation_pb2 import Departure, RankEvent
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 
 POLL_WAIT_SECONDS = 0.05  # a rank that is busy holding the GIL is heard next cycle instead
 ACK_HOLD_SECONDS = 0.1  # of the 250 ms that a probe waits
-ACK_PACE_SECONDS = 0.02  # with no cycle to wait for; keeps a job that catches OOMs in a loop within its rate
-LAST_WORDS_SECONDS = 0.5
-SHED_GAP_SECONDS, SHED_WATCH_SECONDS = 0.02, 3.0
-MESSAGES_PER_CYCLE = 256  # a rank that sends more is not read until the next one
+ACK_PACE_SECONDS = 0.02  # when no cycle is coming; it slows a job that catches OOMs in a loop to its quota
+DRAIN_SECONDS = 0.5  # for a closing stream's last messages, in each direction
+SHED_GAP_SECONDS, SHED_WATCH_SECONDS = 0.02, 3.0  # after closing excess connections: how often to check, for how long
+MESSAGES_PER_CYCLE = 256  # a rank that sends more is not read until the next cycle
 
 _POLL = AgentMessage(poll=Poll())
 _NO_RISK = Risk()
@@ -37,7 +37,7 @@ _NO_RISK = Risk()
 class RankService:
     def __init__(self, limits: Limits | None = None) -> None:
         self.quotas = Quotas(limits or Limits())
-        self._holdings = Holdings(self.quotas)
+        self._usage = Usage(self.quotas)
         self.urgent = asyncio.Event()  # set when the next cycle is to begin now
         self._processes: dict[str, Process] = {}
         self._events: list[RankEvent] = []
@@ -50,13 +50,13 @@ class RankService:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def handlers(self) -> grpc.GenericRpcHandler:
-        return CallGate(rpc.handlers(rpc.RANK_SERVICE, Watch=self._watch), self.quotas)
+        return CallLimiter(rpc.handlers(rpc.RANK_SERVICE, Watch=self._watch), self.quotas)
 
     def pids(self) -> set[int]:
         return {process.peer.pid for process in self._processes.values() if process.peer.pid}
 
     def connected(self, uid: int | None) -> list[Process]:
-        """With a `uid`, only that user's."""
+        """The processes that have an open stream: those of user `uid`, or with None everyone's."""
         processes = (process for process in self._processes.values() if process.outbox is not None)
         return [process for process in processes if uid in (None, peers.uid_of(process.peer))]
 
@@ -94,7 +94,7 @@ class RankService:
         return events
 
     def warn(self, risks: Mapping[str, Risk]) -> None:
-        """Tells each rank whose risk has changed. One that is not listed has none."""
+        """Tells each rank whose risk has changed. A rank that is not in `risks` has none."""
         for process in self._processes.values():
             risk = risks.get(process.id, _NO_RISK)
             if process.outbox and not process.outbox.full() and risk.id != process.risk_id:
@@ -110,7 +110,7 @@ class RankService:
         stream = Stream(peer, peers.uid_of(peer))
         writer = asyncio.create_task(streams.write_all(stream.outbox, context))
         try:
-            with self._holdings.stream(stream.user):
+            with self._usage.stream(stream.user):
                 await self._read(stream, requests)
         except RefusedError as error:
             self.quotas.refused(stream.user, error)
@@ -125,7 +125,7 @@ class RankService:
                 self._answered(process)
                 process.stream_changed.set()
             try:
-                await asyncio.wait_for(stream.outbox.join(), LAST_WORDS_SECONDS)
+                await asyncio.wait_for(stream.outbox.join(), DRAIN_SECONDS)
             except asyncio.TimeoutError:
                 log.debug("PID %s did not take its last messages", stream.peer.pid)
             finally:
@@ -139,15 +139,15 @@ class RankService:
             message = accepted(data, first=process is None)
             if process is None:
                 process_id = peers.process_id(stream.user, stream.peer.pid, message.identity)
-                self._holdings.charge(stream.user, process_id, message)
+                self._usage.charge(stream.user, process_id, message)
                 process = stream.process = self._admit(process_id, stream)
             elif self._processes.get(process.id) is process:
-                self._holdings.charge(stream.user, process.id, message)
+                self._usage.charge(stream.user, process.id, message)
             else:
-                return  # it has been reported gone, and this is a child that kept its socket
+                return  # the process has been reported gone, and this is a child that kept its socket
             self._take(process, message)
             is_urgent = message.WhichOneof("kind") in ("oom", "goodbye")
-            hold_seconds = ACK_PACE_SECONDS if is_urgent and not self._hurry(stream.user) else ACK_HOLD_SECONDS
+            hold_seconds = ACK_PACE_SECONDS if is_urgent and not self._request_cycle(stream.user) else ACK_HOLD_SECONDS
             if message.ack_id:
                 ack = streams.acknowledge(stream.outbox, message.ack_id, self._next_cycle_ended, hold_seconds)
                 last_ack = self._spawn(ack)
@@ -155,7 +155,7 @@ class RankService:
             await last_ack
 
     async def _wait_for_turn(self, stream: Stream, size_bytes: int) -> None:
-        """A stream that is over its rate is not read, so nothing of it is lost and its sender has to wait."""
+        """Back-pressure: a stream over its rate is not read, so its sender waits and no message is lost."""
         process = stream.process
         while not self.quotas.may_send_more(stream.user) or (process and process.messages >= MESSAGES_PER_CYCLE):
             allowance = f"{self.quotas.limits.messages_per_cycle} messages a cycle, and a process {MESSAGES_PER_CYCLE}"
@@ -167,14 +167,14 @@ class RankService:
         process = self._processes.get(process_id)
         if process is None:
             process = self._processes[process_id] = Process(process_id, stream.peer)
-            self._spawn(self._follow(process, stream.user))
+            self._spawn(self._report_departure(process, stream.user))
         process.outbox, process.risk_id = stream.outbox, None
         process.stream_changed.set()
         return process
 
     def _take(self, process: Process, message: RankMessage) -> None:
         kind = message.WhichOneof("kind")
-        if kind is not None:  # otherwise it is something that only a newer probe sends
+        if kind is not None:  # None is a kind that only a newer probe knows
             peer = process.peer if kind == "identity" else None
             self._events.append(RankEvent(process_id=process.id, peer=peer, message=message))
         if kind == "identity":
@@ -207,7 +207,7 @@ class RankService:
             if self._shed():
                 shed_at = time.monotonic()
 
-    def _hurry(self, user: User) -> bool:
+    def _request_cycle(self, user: User) -> bool:
         """Asks for a cycle now. Returns whether one is coming."""
         if not self.urgent.is_set() and self.quotas.may_have_extra_cycle(user):
             self.urgent.set()
@@ -219,19 +219,19 @@ class RankService:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _follow(self, process: Process, user: User) -> None:
-        """Reports the process gone. Its stream is not enough: children of a killed rank can hold the socket open."""
+    async def _report_departure(self, process: Process, user: User) -> None:
+        """Reports the process gone once it exits or abandons its stream. A dead rank's children can hold that open."""
         abandoned = asyncio.create_task(streams.abandoned(process))
         exited = asyncio.create_task(exit_of(process.peer.pid)) if process.peer.pid else None
         try:
             await asyncio.wait([task for task in (abandoned, exited) if task], return_when=asyncio.FIRST_COMPLETED)
-            await at_most(LAST_WORDS_SECONDS, streams.stream_closed(process))
+            await at_most(DRAIN_SECONDS, streams.stream_closed(process))
             status = exited.result() if exited and exited.done() else None
         finally:
             abandoned.cancel()
             if exited:
                 exited.cancel()
         del self._processes[process.id]
-        self._holdings.release(user, process.id)
+        self._usage.release(user, process.id)
         self._events.append(RankEvent(process_id=process.id, departure=Departure(exit_status=status)))
-        self._hurry(user)
+        self._request_cycle(user)

@@ -1,4 +1,4 @@
-"""A rank's process and its stream, as the ranks' service holds them, and what there is to wait for on each."""
+"""The state that `RankService` keeps for each process and each stream, and coroutines that wait on it."""
 
 import asyncio
 import contextlib
@@ -29,8 +29,8 @@ class Process:
     stream_changed: asyncio.Event = field(default_factory=asyncio.Event)
     messages: int = 0  # in this cycle
     said_goodbye: bool = False
-    risk_id: str | None = None  # the last that was sent on this stream
-    reserved: list[tuple[int, int]] = field(default_factory=list)
+    risk_id: str | None = None  # of the last risk that was sent on this stream
+    reserved: list[tuple[int, int]] = field(default_factory=list)  # for each GPU: reserved bytes, and their turnover
     reserving: bool = True  # its reserved memory moved between its last two samples
 
 
@@ -39,13 +39,13 @@ class Stream:
     peer: Peer
     user: User
     outbox: Outbox = field(default_factory=lambda: asyncio.Queue(OUTBOX_LIMIT))
-    process: Process | None = None  # until its Identity has been accepted
+    process: Process | None = None  # None until its Identity has been accepted
 
 
 async def acknowledge(outbox: Outbox, ack_id: int, read: asyncio.Event, hold_seconds: float) -> None:
-    # The job stands still until it is acknowledged, so NVML gets to see the card exactly as the rank did.
+    # The rank blocks until the acknowledgement. Holding it until NVML is read shows the GPU as the rank saw it.
     await at_most(hold_seconds, read.wait())
-    with contextlib.suppress(asyncio.QueueFull):  # it has stopped reading
+    with contextlib.suppress(asyncio.QueueFull):  # the rank has stopped reading
         outbox.put_nowait(AgentMessage(ack_id=ack_id))
 
 

@@ -72,7 +72,8 @@ def agent(
                 if idle:
                     log.warning("with --collector no collector runs inside, so these have no effect: %s", idle)
             running = await stack.enter_async_context(linked_agent(node, *way, data_dir=data_dir))
-            sources = AgentSettings(node, Path(socket_path), keeper=daemon.socket_store("last-words"))
+            fd_store = daemon.socket_store("last-words")  # systemd holds the socket under this name across upgrades
+            sources = AgentSettings(node, Path(socket_path), fd_store=fd_store)
             observations = await stack.enter_async_context(live_sources(sources, running.uplink))
             log.info("node %s is listening for ranks on %s", node, socket_path)
             if collector is None:

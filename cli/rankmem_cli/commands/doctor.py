@@ -32,9 +32,9 @@ def doctor(wants_json: bool, socket_path: str, python: str, collector: str | Non
     Exits 1 if a check fails.
     """
     daemon.quieten_grpc()
-    from rankmem_cli.doctor.examination import examine
+    from rankmem_cli.doctor.runner import run_checks
 
-    findings = examine(socket_path, python, collector, trust)
+    findings = run_checks(socket_path, python, collector, trust)
     passed = all(finding.status != "failed" for finding in findings)
     if wants_json:
         click.echo(json.dumps({"ok": passed, "checks": [dataclasses.asdict(each) for each in findings]}, indent=2))

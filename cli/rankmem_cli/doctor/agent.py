@@ -11,7 +11,7 @@ from rankmem_proto.address import SetupError
 from rankmem_proto.v1.control_pb2 import AgentStatus
 
 ANSWER_SECONDS = 10.0
-_TO_THE_HOST = "Run the agent in the host's PID namespace: `hostPID: true`, or `docker run --pid=host`."
+_USE_HOST_NAMESPACE = "Run the agent in the host's PID namespace: `hostPID: true`, or `docker run --pid=host`."
 
 
 def check_socket(socket_path: str) -> tuple[AgentStatus | None, Finding]:
@@ -37,14 +37,15 @@ def check_pid_namespace(status: AgentStatus | None) -> Finding:
     who = "the agent" if status else "this command"
     if status and not status.HasField("caller_pid"):
         detail = "the agent cannot see this process, so ranks started here have no PID, host memory or non-torch bytes"
-        return Finding("pid-namespace", "failed", detail, _TO_THE_HOST)
+        return Finding("pid-namespace", "failed", detail, _USE_HOST_NAMESPACE)
     if status.in_host_pid_namespace if status else in_host_pid_namespace():
         return Finding("pid-namespace", "ok", f"{who} is in the host's")
     detail = f"{who} is not in the host's, so NVML hides other processes or numbers them differently"
-    return Finding("pid-namespace", "warning", detail, _TO_THE_HOST)
+    return Finding("pid-namespace", "warning", detail, _USE_HOST_NAMESPACE)
 
 
 def _closed_to_others(socket: Path) -> Path | None:
+    """The socket, or the first folder above it, whose mode keeps other users from connecting."""
     needs = [(socket, stat.S_IWOTH), *((folder, stat.S_IXOTH) for folder in socket.parents)]
     try:
         return next((path for path, bit in needs if not path.stat().st_mode & bit), None)

@@ -19,7 +19,7 @@ from rankmem_proto.trust import ClientTrust
 
 HANDSHAKE_SECONDS = 3.0
 NOTICE_SECONDS = 14 * 86400
-NOTICE_SHARE_OF_LIFE = 0.2  # one that lives for a day is not always about to expire
+NOTICE_SHARE_OF_LIFE = 0.2  # or a certificate that is renewed daily would always be about to expire
 _CHECK = "certificates"
 _RENEW = "Renew it, as docs/security.md shows. The new files are picked up with no restart."
 

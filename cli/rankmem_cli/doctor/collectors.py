@@ -22,32 +22,32 @@ _CHECK_FLAGS = "See that it runs and listens on that address, and give the --tls
 
 
 def check(socket_path: str | None, listed: str | None, trust: ClientTrust) -> list[Finding]:
-    """`socket_path` is that of an agent that answers."""
-    ways: list[tuple[str, Callable[[], Description], str]] = []
+    """`socket_path` is None unless an agent answers there."""
+    targets: list[tuple[str, Callable[[], Description], str]] = []
     if socket_path:
-        ways.append(
+        targets.append(
             ("the agent's collector", lambda: Client(socket_path=socket_path).describe(ANSWER_SECONDS), _CHECK_AGENT)
         )
     for member in Directory(Address.parse_list(listed)).members() if listed else ():
         describe = functools.partial(ask_all, [member], trust, "Describe", DescribeRequest(), ANSWER_SECONDS)
-        ways.append((f"the collector at {member.key}", describe, _CHECK_FLAGS))
-    if not ways:
+        targets.append((f"the collector at {member.key}", describe, _CHECK_FLAGS))
+    if not targets:
         return [
             Finding(name, "skipped", "there is no agent to ask, and no --collector") for name in ("collector", "clock")
         ]
-    with ThreadPoolExecutor(len(ways)) as pool:
-        answers, clocks = zip(*pool.map(lambda way: _try(*way), ways), strict=True)
+    with ThreadPoolExecutor(len(targets)) as pool:
+        answers, clocks = zip(*pool.map(lambda target: _check_one(*target), targets), strict=True)
     return [*answers, *clocks]
 
 
-def _try(name: str, describe: Callable[[], Description], fix: str) -> tuple[Finding, Finding]:
+def _check_one(name: str, describe: Callable[[], Description], fix: str) -> tuple[Finding, Finding]:
     asked_at = time.time()
     try:
         description = describe()
     except SetupError as error:
         return Finding("collector", "failed", str(error), fix), Finding("clock", "skipped", f"no time from {name}")
     answer = Finding("collector", "ok", f"{name} answers, and is version {description.version}")
-    # It read its clock at some time during the call, so only what lies outside that is surely skew.
+    # The collector read its clock at some time during the call, so only a time outside the call proves a skew.
     ahead_seconds, behind_seconds = description.at - time.time(), asked_at - description.at
     skew_seconds = max(ahead_seconds, behind_seconds)
     if skew_seconds < NOTABLE_SKEW_SECONDS:

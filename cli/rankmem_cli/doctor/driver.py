@@ -15,7 +15,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _LOAD = "Install the NVIDIA driver and load it: `nvidia-smi` as root does, and nvidia-persistenced does at boot."
 _RESET = "Look for an Xid in `dmesg`. Then `rankmem pause`, reset the card or reboot, and `rankmem resume`."
 _ALLOW = "Let it open /dev/nvidia*: no PrivateDevices or DeviceAllow in its unit, and no device cgroup."
-# By pynvml's words for the error.
+# Keyed by part of the error's text.
 _FIXES = {
     "wrong pynvml": "pip uninstall -y pynvml nvidia-ml-py3 && pip install --force-reinstall 'nvidia-ml-py>=12.560.30'",
     "Not Loaded": _LOAD,
@@ -28,7 +28,7 @@ _FIXES = {
 
 
 def check(status: AgentStatus | None, root: Path = Path("/")) -> list[Finding]:
-    """An agent's word is taken: its access is what counts, and it may have been asked to keep off the cards."""
+    """Uses the agent's reading if there is one: its permissions are what matter, and it may be paused for a reset."""
     cards = status.cards if status else asyncio.run(_read_in_a_child())
     driver = _driver(cards, root)
     if driver.status == "warning":

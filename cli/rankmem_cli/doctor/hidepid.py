@@ -11,7 +11,7 @@ _HIDEPID = re.compile(r"hidepid=(?!0|off)\w+")
 
 
 def check(agents_socket: str | None) -> Finding:
-    """The agent's user is the owner of its socket."""
+    """Judges for the agent's user, who owns its socket, or with no agent for this command's."""
     options = _options_of_proc()
     if not (hidepid := _HIDEPID.search(options)):
         return Finding("hidepid", "ok", "/proc shows every user's processes")

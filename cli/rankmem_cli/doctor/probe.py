@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-from rankmem_cli.doctor.asking import ask
 from rankmem_cli.doctor.finding import Finding
+from rankmem_cli.doctor.job_python import run_snippet
 from rankmem_cli.probe_path import probe_folder, python_path_with_probe
 from rankmem_proto.address import SetupError
 
 START_SECONDS = 20.0
-_QUESTION = """
+_SNIPPET = """
 import socket
 connection = socket.socket(socket.AF_UNIX)
 connection.settimeout(5)
@@ -22,7 +22,7 @@ answer = dict(
 
 
 def check(python: str, socket_path: str | None) -> Finding:
-    """`socket_path` is that of an agent that answers."""
+    """`socket_path` is None unless an agent answers there."""
     folder, with_probe = probe_folder(), python_path_with_probe()
     try:
         as_it_is = _ask(python, socket_path, {})
@@ -47,4 +47,4 @@ def check(python: str, socket_path: str | None) -> Finding:
 
 
 def _ask(python: str, socket_path: str | None, env: dict[str, str]) -> Any:
-    return ask(python, _QUESTION, env, START_SECONDS, os.path.abspath(socket_path) if socket_path else "")
+    return run_snippet(python, _SNIPPET, env, START_SECONDS, os.path.abspath(socket_path) if socket_path else "")

@@ -3,16 +3,16 @@
 import os
 import re
 
-from rankmem_cli.doctor.asking import ask
 from rankmem_cli.doctor.finding import Finding
 from rankmem_cli.doctor.hooks import fix_for
+from rankmem_cli.doctor.job_python import run_snippet
 from rankmem_cli.probe_path import python_path_with_probe
 from rankmem_core.report.hook_faults import HookFault
 from rankmem_proto.address import SetupError
 
 IMPORT_SECONDS = 40.0  # torch is slow to load from a shared file system
 # Importing torch does not initialise CUDA.
-_QUESTION = """
+_SNIPPET = """
 answer = {}
 try:
     import torch
@@ -23,7 +23,7 @@ except Exception as error:
 if "version" in answer and getattr(sys.modules.get("rankmem"), "_attached", False):
     try:
         from rankmem import _faults, _versions
-    except ImportError:  # an older release's probe
+    except ImportError:  # an older probe, installed in the job's own environment
         pass
     else:
         answer.update(oldest=_versions.OLDEST_TORCH, faults=_faults.listed())
@@ -34,7 +34,7 @@ def check(python: str) -> list[Finding]:
     env = {"PYTHONPATH": python_path_with_probe(), "RANKMEM_SOCKET": os.devnull}  # so that no agent takes it for a job
     by_hand = f"Try `{python} -c 'import torch'`, or name the jobs' Python with --python."
     try:
-        answer = ask(python, _QUESTION, env, IMPORT_SECONDS)
+        answer = run_snippet(python, _SNIPPET, env, IMPORT_SECONDS)
     except SetupError as error:
         return [Finding("torch", "warning", f"it could not be checked: {error}", by_hand)]
     if "error" in answer:

@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 import aiohttp
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from rankmem_collector.alerting.notices import Key, Notice, Notices
+from rankmem_collector.alerting.outgoing import Key, OutgoingAlert, OutgoingAlerts
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.state.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.2
+POLL_SECONDS = 0.2
 RESENDS_PER_LIFE = 4
 RETRY_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
@@ -37,17 +37,17 @@ async def pushing(fleet: Fleet, settings: AlertSettings, registry: CollectorRegi
     if not settings.alertmanagers:
         yield
         return
-    notices = Notices(fleet)
+    outgoing = OutgoingAlerts(fleet)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)) as session:
         peers = [_Peer(url, session, failures, settings.thresholds.lapse_seconds) for url in settings.alertmanagers]
-        tasks = [asyncio.create_task(peer.keep_told(notices)) for peer in peers]  # a slow one delays no other
+        tasks = [asyncio.create_task(peer.keep_pushing(outgoing)) for peer in peers]  # a slow peer delays no other
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
-            with contextlib.suppress(asyncio.TimeoutError):  # `run` ends right behind its job's OOM
-                last_pushes = (peer.post(list(notices.current().values())) for peer in peers)
+            with contextlib.suppress(asyncio.TimeoutError):  # `rankmem run` exits just after its job's OOM
+                last_pushes = (peer.post(list(outgoing.current().values())) for peer in peers)
                 await asyncio.wait_for(asyncio.gather(*last_pushes), LAST_PUSH_SECONDS)
 
 
@@ -60,30 +60,30 @@ class _Peer:
         self._life_seconds = life_seconds
         self._working = True
 
-    async def keep_told(self, notices: Notices) -> None:
-        told: set[Key] = set()
-        told_at = 0.0
+    async def keep_pushing(self, outgoing: OutgoingAlerts) -> None:
+        pushed: set[Key] = set()
+        resent_at = 0.0
         while True:
-            current = notices.current()
-            is_round = time.monotonic() - told_at >= self._life_seconds / RESENDS_PER_LIFE
+            current = outgoing.current()
+            resend_all = time.monotonic() - resent_at >= self._life_seconds / RESENDS_PER_LIFE
             # A job's alerts go together, so that those which must lapse together do.
-            jobs = {job for job, _, _ in (current if is_round else current.keys() - told)}
-            if jobs and not await self.post([notice for notice in current.values() if notice.job in jobs]):
+            jobs = {job for job, _, _ in (current if resend_all else current.keys() - pushed)}
+            if jobs and not await self.post([each for each in current.values() if each.job in jobs]):
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            told, told_at = set(current), time.monotonic() if is_round else told_at
-            await asyncio.sleep(LOOK_SECONDS)
+            pushed, resent_at = set(current), time.monotonic() if resend_all else resent_at
+            await asyncio.sleep(POLL_SECONDS)
 
-    async def post(self, notices: Sequence[Notice]) -> bool:
+    async def post(self, outgoing: Sequence[OutgoingAlert]) -> bool:
         now = time.time()
         alerts = [
             {
-                "labels": notice.labels,
-                "annotations": notice.annotations,
-                "startsAt": _stamp(min(max(notice.starts_at, 0), now)),  # a node's clock may be ahead of ours
+                "labels": each.labels,
+                "annotations": each.annotations,
+                "startsAt": _stamp(min(max(each.starts_at, 0), now)),  # a node's clock may be ahead of ours
                 "endsAt": _stamp(now + self._life_seconds),
             }
-            for notice in notices
+            for each in outgoing
         ]
         try:
             for start in range(0, len(alerts), BATCH):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rankmem_core.alerts.thresholds import Thresholds
 
-# Those that rankmem, Prometheus or Alertmanager set themselves.
+# Labels that rankmem, Prometheus or Alertmanager set themselves.
 RESERVED_LABELS = {
     *("alert", "alertname", "cause", "severity", "job", "instance"),
     *("job_id", "rank", "node", "gpu_uuid", "pp_stage", "user", "account", "namespace", "program"),

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from rankmem import _last_words
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.ranks import exit_fallback
-from rankmem_agent.ranks.exit_fallback import LastWords, listening, path_beside
+from rankmem_agent.ranks.exit_fallback import ExitFallback, listening, path_beside
 from rankmem_agent.ranks.quotas import Limits, Quotas
 from rankmem_agent.service import SOCKET_PATH_LIMIT, claim_socket
 from rankmem_proto.address import SetupError
@@ -28,7 +28,7 @@ from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
 
-def words(name="p"):
+def final_messages(name="p"):
     return [
         RankMessage(identity=Identity(process_id=name, job_id="job")),
         RankMessage(oom=Oom(id=f"{name}-1", at=1, escaped=True)),
@@ -45,10 +45,10 @@ class Node:
     def __init__(self, path, listener):
         self.path, self.listener, self.now = path, listener, 0.0
         self.quotas, self._model = Quotas(Limits()), NodeModel("node")
-        self._last_words = LastWords(listener, self.quotas, lambda: self.now)
+        self._fallback = ExitFallback(listener, self.quotas, lambda: self.now)
 
     def leave(self, name="p"):
-        _last_words.leave(str(self.path), [each.SerializeToString() for each in words(name)])
+        _last_words.leave(str(self.path), [each.SerializeToString() for each in final_messages(name)])
 
     def send(self, data, *control):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -56,7 +56,7 @@ class Node:
 
     def cycle(self, *events):
         observation = Observation(before_cards=events)
-        self._last_words.add_to(observation)
+        self._fallback.add_to(observation)
         return self._model.report(observation).ranks
 
 
@@ -67,8 +67,8 @@ def path():
 
 
 @contextlib.contextmanager
-def node_at(path, keeper=None):
-    with listening(path, keeper) as listener:
+def node_at(path, fd_store=None):
+    with listening(path, fd_store) as listener:
         yield Node(path, listener)
 
 
@@ -101,13 +101,13 @@ def test_a_rank_that_was_never_heard_lives_and_dies_once_as_the_user_that_the_ke
 
 @pytest.mark.parametrize("is_pid_known", [True, False])
 @pytest.mark.parametrize("heard", range(1, 5))
-@pytest.mark.parametrize("words_come_at", range(3))
-def test_words_and_stream_make_one_oom_and_one_exit_in_any_order(node, is_pid_known, heard, words_come_at):
+@pytest.mark.parametrize("datagram_comes_at", range(3))
+def test_a_datagram_and_a_stream_make_one_oom_and_one_exit_in_any_order(node, is_pid_known, heard, datagram_comes_at):
     pid = os.getpid() if is_pid_known else 0
-    identity, *rest = streamed(pid, *words()[:heard])
+    identity, *rest = streamed(pid, *final_messages()[:heard])
     ranks = []
     for number, events in enumerate(([], [identity], [*rest, departure(pid)], [])):
-        if number == words_come_at:
+        if number == datagram_comes_at:
             node.leave()
         ranks += node.cycle(*events)
     assert ooms(ranks) == [("p-1", OUTCOME_FATAL)]
@@ -116,21 +116,21 @@ def test_words_and_stream_make_one_oom_and_one_exit_in_any_order(node, is_pid_kn
 
 
 def test_one_process_cannot_end_another(node):
-    node.cycle(*streamed(os.getpid() + 1, words()[0]))
+    node.cycle(*streamed(os.getpid() + 1, final_messages()[0]))
     node.leave()
     other, _ = node.cycle()
     assert not other.ooms
     assert not other.HasField("exit")
 
 
-WHOLE = framed(words())
+WHOLE = framed(final_messages())
 BAD = {
     "empty": b"",
     "no protobuf": b"\0\0\0\2\xff\xff",
     "cut short": WHOLE[:-1],
-    "out of order": framed(words()[::-1]),
-    "no goodbye": framed(words()[:3]),
-    "long text": framed(words("p" * 201)),
+    "out of order": framed(final_messages()[::-1]),
+    "no goodbye": framed(final_messages()[:3]),
+    "long text": framed(final_messages("p" * 201)),
     "oversized": WHOLE + bytes(exit_fallback.DATAGRAM_LIMIT_BYTES),
 }
 
@@ -187,7 +187,7 @@ def test_the_probe_neither_waits_nor_raises_when_the_socket_is_full_or_gone(path
     assert not list(path.parent.iterdir())
 
 
-class Keeper:
+class FdStore:
     held = None
 
     def kept(self):
@@ -203,15 +203,15 @@ class Keeper:
 
 
 def test_a_kept_socket_serves_the_next_agent_unless_it_has_moved_or_gone(bare_host):
-    with contextlib.closing(Keeper()) as keeper:
-        with node_at(bare_host.socket, keeper) as first:
+    with contextlib.closing(FdStore()) as fd_store:
+        with node_at(bare_host.socket, fd_store) as first:
             pass
         first.leave()
-        with node_at(bare_host.socket, keeper) as second:
+        with node_at(bare_host.socket, fd_store) as second:
             assert second.cycle()
         path_beside(bare_host.socket).unlink()
         for path in (bare_host.socket, bare_host.folder / "moved.sock"):
-            with node_at(path, keeper) as later:
+            with node_at(path, fd_store) as later:
                 later.leave()
                 assert later.cycle()
 

@@ -1,4 +1,4 @@
-"""Limits how often a user may ask the agent's other services, whose answers cost the collector."""
+"""Limits the rate of each user's queries and control calls, since the agent relays queries to the collector."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.quotas import OverLimitError, Quotas
 
 
-class CallGate(grpc.GenericRpcHandler):
-    """Serves the ranks. It comes first among a server's handlers, so it also sees each call to those after it."""
+class CallLimiter(grpc.GenericRpcHandler):
+    """Wraps the ranks' handler. A server asks its first handler about every call, so this one can refuse any."""
 
     def __init__(self, ranks: grpc.GenericRpcHandler, quotas: Quotas) -> None:
         self._ranks = ranks

@@ -1,4 +1,4 @@
-"""Which alerts stand, and whose they are. Metrics and the push to Alertmanager both go by this."""
+"""Which alerts are active, and whose they are. Metrics and the push to Alertmanager both use this."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ from rankmem_collector.state.job import Job
 from rankmem_core.alerts.hysteresis import Alert
 
 
-def standing_alerts(job: Job, fleet: Fleet) -> list[Alert]:
-    """Nothing is known of a silent node's ranks, except that an OOM there did happen."""
+def active_alerts(job: Job, fleet: Fleet) -> list[Alert]:
+    """The job's firing alerts, less those about a silent node, which may be stale. An OOM there still counts."""
     return [
         alert
         for name, alert in job.alerts.firing.items()

@@ -1,17 +1,17 @@
-"""The alerts as Alertmanager should see them. It knows an alert by its labels, so what can change is an annotation."""
+"""The alerts to push. Alertmanager identifies an alert by its labels, so anything that can change is an annotation."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rankmem_collector.alerting.standing import owner_labels, standing_alerts
+from rankmem_collector.alerting.active import active_alerts, owner_labels
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_core.alerts.hysteresis import SEVERITIES, Alert
 
 
 @dataclass(slots=True)
-class Notice:
-    """It is spelled out only when it is sent: a fleet's standing alerts are looked over several times a second."""
+class OutgoingAlert:
+    """Labels and annotations are built only for sending, since all alerts are checked several times a second."""
 
     job: Job
     alert: Alert
@@ -35,34 +35,35 @@ class Notice:
         return {name: str(value) for name, value in annotations.items() if value is not None}
 
 
-Key = tuple[Job, str, str]  # with the alert's name and severity
+Key = tuple[Job, str, str]  # the job, and the alert's name and severity
 
 
-class Notices:
+class OutgoingAlerts:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._open: dict[Key, Notice] = {}
+        self._open: dict[Key, OutgoingAlert] = {}
 
-    def current(self) -> dict[Key, Notice]:
+    def current(self) -> dict[Key, OutgoingAlert]:
         jobs = (job for job in self._fleet.jobs() if job.alerts.firing)
-        fresh = {key: notice for job in jobs for key, notice in self._of(job)}
+        fresh = {key: each for job in jobs for key, each in self._of(job)}
         ended = self._open.keys() - fresh.keys()
-        self._open = {key: self._open[key] for key in ended if _outlasts_its_alert(key, fresh)} | fresh
+        self._open = {key: self._open[key] for key in ended if _is_still_pushed(key, fresh)} | fresh
         return self._open
 
-    def _of(self, job: Job) -> Iterator[tuple[Key, Notice]]:
-        for alert in standing_alerts(job, self._fleet):
+    def _of(self, job: Job) -> Iterator[tuple[Key, OutgoingAlert]]:
+        for alert in active_alerts(job, self._fleet):
             key = job, alert.condition.name, alert.condition.severity
-            notice = self._open.get(key) or Notice(job, alert, alert.fired_at, self._fleet.labels)
-            notice.alert = alert
-            yield key, notice
+            outgoing = self._open.get(key) or OutgoingAlert(job, alert, alert.fired_at, self._fleet.labels)
+            outgoing.alert = alert
+            yield key, outgoing
 
 
-def _outlasts_its_alert(key: Key, fresh: Mapping[Key, Notice]) -> bool:
+def _is_still_pushed(key: Key, fresh: Mapping[Key, OutgoingAlert]) -> bool:
+    """Whether to go on pushing an alert that has stopped firing."""
     job, name, severity = key
     if severity == "info":
         return False
     # A warning that "resolves" because it became critical would read as good news.
-    escalated = any((job, name, louder) in fresh for louder in SEVERITIES[SEVERITIES.index(severity) + 1 :])
+    escalated = any((job, name, higher) in fresh for higher in SEVERITIES[SEVERITIES.index(severity) + 1 :])
     # Alertmanager never announces the end of a muted alert, so OomRisk lapses with the OutOfMemory that mutes it.
     return escalated or (name == "OomRisk" and (job, "OutOfMemory", "critical") in fresh)

@@ -9,10 +9,10 @@ from rankmem_client.threads import in_own_thread
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.control_pb2 import AgentStatus
 
-PATIENCE_SECONDS = 45.0  # longer than any check's own limits
+TIMEOUT_SECONDS = 45.0  # longer than any check's own limits
 
 
-def examine(socket_path: str, python: str, collector: str | None, trust: ClientTrust) -> list[Finding]:
+def run_checks(socket_path: str, python: str, collector: str | None, trust: ClientTrust) -> list[Finding]:
     status: AgentStatus | None = None
 
     def socket() -> list[Finding]:
@@ -21,15 +21,15 @@ def examine(socket_path: str, python: str, collector: str | None, trust: ClientT
         return [finding]
 
     async def all_checks() -> list[Finding]:
-        of_socket = await _within_patience("socket", socket)
+        of_socket = await _with_timeout("socket", socket)
         agents_socket = socket_path if status else None
         of_driver, of_proc, of_probe, of_torch, *others = await asyncio.gather(
-            _within_patience("nvml", lambda: [*driver.check(status), agent.check_pid_namespace(status)]),
-            _within_patience("hidepid", lambda: [hidepid.check(agents_socket)]),
-            _within_patience("probe", lambda: [probe.check(python, agents_socket)]),
-            _within_patience("torch", lambda: pytorch.check(python)),
-            _within_patience("collector", lambda: collectors.check(agents_socket, collector, trust)),
-            _within_patience("certificates", lambda: certificates.check(trust, collector)),
+            _with_timeout("nvml", lambda: [*driver.check(status), agent.check_pid_namespace(status)]),
+            _with_timeout("hidepid", lambda: [hidepid.check(agents_socket)]),
+            _with_timeout("probe", lambda: [probe.check(python, agents_socket)]),
+            _with_timeout("torch", lambda: pytorch.check(python)),
+            _with_timeout("collector", lambda: collectors.check(agents_socket, collector, trust)),
+            _with_timeout("certificates", lambda: certificates.check(trust, collector)),
         )
         in_order = of_driver, of_proc, of_socket, of_probe, of_torch, hooks.check(status), *others
         return [finding for findings in in_order for finding in findings]
@@ -37,9 +37,9 @@ def examine(socket_path: str, python: str, collector: str | None, trust: ClientT
     return asyncio.run(all_checks())
 
 
-async def _within_patience(name: str, check: Callable[[], list[Finding]]) -> list[Finding]:
+async def _with_timeout(name: str, check: Callable[[], list[Finding]]) -> list[Finding]:
     try:
-        return await in_own_thread(check, timeout_seconds=PATIENCE_SECONDS)
+        return await in_own_thread(check, timeout_seconds=TIMEOUT_SECONDS)
     except asyncio.TimeoutError:
         fix = "Look for a hung driver, file system or name server; `dmesg` may name it."
-        return [Finding(name, "failed", f"the check did not end in {PATIENCE_SECONDS:.0f} s", fix)]
+        return [Finding(name, "failed", f"the check did not end in {TIMEOUT_SECONDS:.0f} s", fix)]

@@ -9,21 +9,21 @@ from dataclasses import dataclass, field, replace
 from rankmem_agent.ranks.quotas import OverLimitError, Quotas, User
 from rankmem_proto.v1.rank_pb2 import Identity, RankMessage
 
-RENEW_SECONDS = 60.0  # how often a process that goes on as it was marks its labels as still in use
+RENEW_SECONDS = 60.0  # how often an unchanged process marks its labels as still in use
 
 
 @dataclass
-class _Holding:
+class _ProcessUsage:
     job_id: str = ""
     labels: Hashable = None
     gpu_uuids: dict[int, str] = field(default_factory=dict)  # by device
-    sizes: dict[str, int] = field(default_factory=dict)  # of what the agent keeps, and repeats in its reports
+    sizes: dict[str, int] = field(default_factory=dict)  # bytes of each thing that the agent keeps and reports
     renew_at: float = 0.0
 
     def label_sets(self) -> list[Hashable]:
         return [self.labels, *((self.labels, uuid or device) for device, uuid in self.gpu_uuids.items())]
 
-    def after(self, message: RankMessage) -> "_Holding":
+    def after(self, message: RankMessage) -> "_ProcessUsage":
         kind = message.WhichOneof("kind")
         if kind == "identity":
             sizes = self.sizes | {"identity": message.ByteSize()}
@@ -38,16 +38,16 @@ class _Holding:
         return replace(self, gpu_uuids=gpu_uuids, sizes=sizes)
 
 
-class Holdings:
+class Usage:
     def __init__(self, quotas: Quotas) -> None:
         self._quotas, self._limits = quotas, quotas.limits
         self._streams: Counter[User] = Counter()
-        self._processes: dict[User, dict[str, _Holding]] = defaultdict(dict)
+        self._processes: dict[User, dict[str, _ProcessUsage]] = defaultdict(dict)
 
     @contextlib.contextmanager
     def stream(self, user: User) -> Iterator[None]:
         self._quotas.charge_call(user)
-        _within("streams", self._streams[user] + 1, self._limits.streams, "streams")
+        _check_limit("streams", self._streams[user] + 1, self._limits.streams, "streams")
         self._streams[user] += 1
         try:
             yield
@@ -55,18 +55,18 @@ class Holdings:
             self._streams[user] -= 1
 
     def charge(self, user: User, process_id: str, message: RankMessage) -> None:
-        """Raises OverLimitError, and then the process holds what it did before."""
+        """Adds the message to the user's usage. Past a limit it adds nothing, and raises OverLimitError."""
         processes, limits = self._processes[user], self._limits
-        before = processes.get(process_id) or _Holding()
+        before = processes.get(process_id) or _ProcessUsage()
         after, now = before.after(message), time.monotonic()
         if after is before and now < before.renew_at:
             return
         if after is not before:
             held = (processes | {process_id: after}).values()
-            _within("processes", len(held), limits.processes, "processes")
-            _within("jobs", len({each.job_id for each in held}), limits.jobs, "jobs")
+            _check_limit("processes", len(held), limits.processes, "processes")
+            _check_limit("jobs", len({each.job_id for each in held}), limits.jobs, "jobs")
             kept_bytes = sum(sum(each.sizes.values()) for each in held)
-            _within("size", kept_bytes, limits.kept_bytes, "bytes of identities, censuses and hook faults")
+            _check_limit("size", kept_bytes, limits.kept_bytes, "bytes of identities, breakdowns and hook faults")
         if not self._quotas.may_use_labels(user, after.label_sets()):
             raise OverLimitError("series", f"{limits.label_sets} different ranks and cards in a quarter of an hour")
         processes[process_id], after.renew_at = after, now + RENEW_SECONDS
@@ -75,13 +75,13 @@ class Holdings:
         del self._processes[user][process_id]
 
 
-def _within(limit: str, wanted: int, allowed: int, what: str) -> None:
+def _check_limit(limit: str, wanted: int, allowed: int, what: str) -> None:
     if wanted > allowed:
         raise OverLimitError(limit, f"{allowed} {what}")
 
 
 def _labels(identity: Identity) -> Hashable:
-    """A digest of all that can become a label. A restarted rank has the same."""
+    """A hash of every field that can become a metric's label. It stays the same when a rank restarts."""
     labels = Identity()
     labels.CopyFrom(identity)
     labels.process_id = labels.run_id = ""

@@ -1,4 +1,4 @@
-"""Puts a question to the jobs' Python."""
+"""Runs a snippet of code in the Python that jobs use, and returns its answer."""
 
 import json
 import os
@@ -14,14 +14,14 @@ import sys
 if not sys.path[0]:
     del sys.path[0]
 import json
-{question}
+{snippet}
 print("\\n{mark}" + json.dumps(answer))
 """
 
 
-def ask(python: str, question: str, env: dict[str, str], seconds: float, *arguments: str) -> Any:
-    """`question` is code that sets `answer`, in the plainest syntax, since the Python may be too old for the probe."""
-    command = [python, "-c", _PROGRAM.format(question=question, mark=_MARK), *arguments]
+def run_snippet(python: str, snippet: str, env: dict[str, str], seconds: float, *arguments: str) -> Any:
+    """`snippet` sets `answer`. It must use old syntax, since that Python may be too old for the probe."""
+    command = [python, "-c", _PROGRAM.format(snippet=snippet, mark=_MARK), *arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as output:  # a wrapper's children would hold a pipe open
         try:
             subprocess.run(
