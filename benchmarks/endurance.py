@@ -15,7 +15,7 @@ import psutil
 from benchmarks.fleet_load import MIB, Node
 from benchmarks.machine import simulated_host
 from benchmarks.table import Row, figure
-from rankmem_collector.history.keeper import History
+from rankmem_collector.history.service import History
 from rankmem_collector.history.settings import HistorySettings, Retention
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.metrics.scrape import blocks

@@ -13,7 +13,7 @@ from rankmem_cli.top.browsing import Browser
 from rankmem_cli.top.feed import snapshot_of
 from rankmem_cli.top.screens import screen
 from rankmem_client.client import Client
-from rankmem_collector.web.sharing import KEPT_FOR_COSTS, LEAST_SECONDS, MOST_SECONDS
+from rankmem_collector.web.cache import KEPT_FOR_COSTS, LEAST_SECONDS, MOST_SECONDS
 from support.browser import chromium
 from support.stage import Stage, made_up
 

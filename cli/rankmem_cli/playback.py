@@ -14,7 +14,7 @@ from rankmem_cli.past.timelines import with_timelines
 from rankmem_client.client import Client
 from rankmem_collector.query import find_jobs
 from rankmem_collector.service import CollectorSettings, running_collector
-from rankmem_collector.state.reports import Document
+from rankmem_core.report.job import JobReport
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.observation_pb2 import Observation
 from rankmem_proto.v1.query_pb2 import JobsRequest
@@ -35,7 +35,7 @@ def load(path: Path) -> list[Observation]:
 
 async def play_once(
     recordings: Sequence[Sequence[Observation]], settings: CollectorSettings, *, timelines: bool = False
-) -> list[Document]:
+) -> list[JobReport]:
     """Returns the jobs that were run, and not their neighbours."""
     async with running_collector(settings) as collector, collector.private_door() as (target, trust):
         for number, observations in enumerate(recordings, 1):

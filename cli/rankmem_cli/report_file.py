@@ -1,14 +1,16 @@
 """The file that `--report` names."""
 
 import contextlib
-import json
 import os
 import stat
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rankmem_proto.address import SetupError
+
+if TYPE_CHECKING:  # `run` loads this module before its job starts
+    from rankmem_core.report.job import JobReport
 
 
 def check(path: Path) -> None:
@@ -27,14 +29,16 @@ def is_page(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() in (".html", ".htm")
 
 
-def write(path: Path, jobs: list[dict[str, Any]]) -> None:
+def write(path: Path, jobs: list["JobReport"]) -> None:
     """An earlier report is replaced whole or not at all."""
     if is_page(path):
         from rankmem_collector.web.one_file import one_file
 
         text = one_file(jobs)
     else:
-        text = json.dumps({"jobs": jobs}, indent=2) + "\n"
+        from rankmem_core.report.codec import indented_json
+
+        text = indented_json({"jobs": jobs}) + "\n"
     target = path if _is_stream(path) else path.resolve()
     draft = target if _is_stream(path) else target.with_name(f".rankmem-{os.getpid()}.tmp")
     try:

@@ -15,7 +15,7 @@ from rankmem_proto.address import SetupError
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.query_pb2 import RecordReply
 
-STRAGGLER_SECONDS = 1.0  # once every job has had one of its replicas answer, a frozen collector holds no one up
+STRAGGLER_SECONDS = 1.0  # to wait for the other collectors, once one replica of every job has answered
 
 
 class UnreachableError(SetupError):
@@ -41,8 +41,8 @@ def ask_all(members: Sequence[Member], trust: ClientTrust, method: str, request:
         began = time.monotonic()
         with contextlib.suppress(queue.Empty):
             while waiting:
-                patience = STRAGGLER_SECONDS + time.monotonic() - began  # a long answer takes each of them long
-                future = done.get(timeout=patience if _suffice(list(replies.values()), len(members)) else None)
+                patience = STRAGGLER_SECONDS + time.monotonic() - began  # a large answer is slow from every replica
+                future = done.get(timeout=patience if _cover_all_jobs(list(replies.values()), len(members)) else None)
                 member = waiting.pop(future)
                 try:
                     replies[member] = future.result()
@@ -54,7 +54,7 @@ def ask_all(members: Sequence[Member], trust: ClientTrust, method: str, request:
     return merged(request, [replies[member] for member in members if member in replies], list(failures.values()))
 
 
-def _suffice(replies: list[Any], asked: int) -> bool:
+def _cover_all_jobs(replies: list[Any], asked: int) -> bool:
     if replies and isinstance(replies[0], RecordReply):
         return any(reply.job for reply in replies)
     return bool(replies) and asked - len(replies) < REPLICAS

@@ -1,12 +1,14 @@
 """Asks collectors about jobs, directly or through the agent's socket."""
 
-import json
 from typing import Any
 
 import grpc
 
 from rankmem_client.asking import UnreachableError, ask_all
 from rankmem_client.members import Directory
+from rankmem_client.merging import decoded
+from rankmem_core.report.entry import JobEntry
+from rankmem_core.report.job import JobReport
 from rankmem_proto import channels, rpc
 from rankmem_proto.address import Address
 from rankmem_proto.local_socket import proof_of_identity
@@ -33,16 +35,16 @@ class Client:
         description: Description = self._ask("Describe", DescribeRequest(), timeout_seconds)
         return description
 
-    def jobs(self, request: JobsRequest, timeout_seconds: float = 5.0) -> list[dict[str, Any]]:
-        return [json.loads(text) for text in self._ask("ListJobs", request, timeout_seconds).jobs]
+    def jobs(self, request: JobsRequest, timeout_seconds: float = 5.0) -> list[JobReport]:
+        return decoded(self._ask("ListJobs", request, timeout_seconds).jobs, JobReport)
 
-    def entries(self, limit: int | None) -> tuple[list[dict[str, Any]], str]:
+    def entries(self, limit: int | None) -> tuple[list[JobEntry], str]:
         reply = self._ask("ListRecords", RecordsRequest(limit=limit), HISTORY_SECONDS)
-        return [json.loads(text) for text in reply.entries], reply.problem
+        return decoded(reply.entries, JobEntry), reply.problem
 
-    def record(self, record_id: str, *, with_timeline: bool) -> tuple[dict[str, Any] | None, str]:
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[JobReport | None, str]:
         reply = self._ask("GetRecord", RecordRequest(record_id=record_id, with_timeline=with_timeline), HISTORY_SECONDS)
-        return json.loads(reply.job) if reply.job else None, reply.problem
+        return decoded([reply.job], JobReport)[0] if reply.job else None, reply.problem
 
     def _ask(self, method: str, request: object, timeout_seconds: float) -> Any:
         if self._directory:

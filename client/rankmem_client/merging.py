@@ -1,13 +1,26 @@
-"""Makes one answer of several collectors' answers, in which each run of a job, alert and OOM comes once."""
+"""Makes one reply of several collectors' replies, in which each run of a job comes once."""
 
-import json
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
+from rankmem_core.report.codec import compact_json
+from rankmem_core.report.entry import JobEntry, newest_first
+from rankmem_core.report.job import AnyRun, JobReport, Run
+from rankmem_core.report.merge import merge
+from rankmem_core.report.outcome import ending
+from rankmem_proto.address import SetupError
 from rankmem_proto.v1.query_pb2 import JobsReply, RecordReply, RecordsReply
 
-Document = dict[str, Any]
+
+def decoded(texts: Iterable[str], kind: type[AnyRun]) -> list[AnyRun]:
+    try:
+        return [msgspec.json.decode(text, type=kind) for text in texts]
+    except msgspec.DecodeError as error:
+        raise SetupError(f"cannot read the collector's answer, which may be from a newer rankmem: {error}") from None
 
 
 def merged(request: Any, replies: Sequence[Any], failures: Sequence[str]) -> Any:
@@ -17,97 +30,54 @@ def merged(request: Any, replies: Sequence[Any], failures: Sequence[str]) -> Any
         return first
     problem = "; ".join(dict.fromkeys(filter(None, [*(getattr(each, "problem", "") for each in replies), *failures])))
     if isinstance(first, JobsReply):
-        return JobsReply(jobs=[json.dumps(_joined(run)) for run in _runs(each.jobs for each in replies)])
+        return JobsReply(jobs=map(_one_report, _by_run(decoded(each.jobs, JobReport) for each in replies)))
     if isinstance(first, RecordsReply):
-        entries = [max(run, key=_worth) for run in _runs(each.entries for each in replies)]
-        entries.sort(key=lambda entry: (_start(entry), entry["record_id"]), reverse=True)
-        return RecordsReply(entries=map(json.dumps, entries[: request.limit or None]), problem=problem)
+        runs = _by_run(decoded(each.entries, JobEntry) for each in replies)
+        entries = newest_first(max(copies, key=_freshness) for copies in runs)
+        return RecordsReply(entries=map(compact_json, entries[: request.limit or None]), problem=problem)
     if isinstance(first, RecordReply):
-        accounts = [json.loads(each.job) for each in replies if each.job]
-        return RecordReply(job=json.dumps(_joined(accounts)) if accounts else "", problem=problem)
+        copies = decoded((each.job for each in replies if each.job), JobReport)
+        return RecordReply(job=_one_report(copies) if copies else "", problem=problem)
     return first
 
 
-def latest_copy(preferred: Document, other: Document) -> Document:
-    """Of two copies of an OOM, the one with its agent's later word. An outcome can change."""
-
-    def lateness(oom: Document) -> tuple[bool, float, bool]:
-        return oom.get("outcome") != "pending", oom.get("settled_at") or 0.0, oom.get("outcome") != "unknown"
-
-    return max(preferred, other, key=lateness)
+def _one_report(copies: list[JobReport]) -> str:
+    return compact_json(functools.reduce(merge, sorted(copies, key=_freshness, reverse=True)))
 
 
-def caught_count(accounts: Iterable[Document], ooms: Iterable[Document]) -> int:
-    """The most that any account counts, once each is corrected by `ooms`, the latest copies of all that they list."""
-    caught = {oom.get("id") for oom in ooms if oom.get("outcome") == "caught"}
-
-    def corrected(account: Document) -> int:
-        changes = ((oom.get("id") in caught) - (oom.get("outcome") == "caught") for oom in account.get("ooms", ()))
-        return int((account.get("caught_ooms") or 0) + sum(changes))
-
-    return max(len(caught), *map(corrected, accounts))
-
-
-def _runs(answers: Iterable[Iterable[str]]) -> list[list[Document]]:
-    """Groups the accounts of each run. Replicas need not agree on a record's id, or on when they first heard of it."""
-    by_name: dict[object, list[dict[int, Document]]] = {}
+def _by_run(answers: Iterable[list[AnyRun]]) -> list[list[AnyRun]]:
+    """Groups the replicas' copies of each run. They need not agree on its record's id, or on when it started."""
+    by_name: dict[object, list[dict[int, AnyRun]]] = {}
     for collector, answer in enumerate(answers):
-        for account in sorted(map(json.loads, answer), key=_start):
-            # The suffix depends on which of two owners a collector heard first.
-            runs = by_name.setdefault((str(account.get("job_id")).partition("~")[0], account.get("user")), [])
+        for copy in sorted(answer, key=_start):
+            runs = by_name.setdefault((copy.base_id, copy.user), [])
             free = [run for run in runs if collector not in run]
-            same = (run for test in (_is_twin, _overlap) for run in free if any(test(account, x) for x in run.values()))
+            same = (run for test in (_is_twin, _overlap) for run in free if any(test(copy, x) for x in run.values()))
             if (run := next(same, None)) is None:
                 runs.append(run := {})
-            run[collector] = account
+            run[collector] = copy
     return [list(run.values()) for runs in by_name.values() for run in runs]
 
 
-def _is_twin(one: Document, other: Document) -> bool:
-    return any(one.get(key) and one.get(key) == other.get(key) for key in ("record_id", "started_at"))
+def _is_twin(one: Run, other: Run) -> bool:
+    return bool(one.record_id and one.record_id == other.record_id) or 0 < _start(one) == _start(other)
 
 
-def _overlap(one: Document, other: Document) -> bool:
+def _overlap(one: Run, other: Run) -> bool:
     return _start(one) <= _end(other) and _start(other) <= _end(one)
 
 
-def _start(account: Document) -> float:
-    return account.get("started_at") or 0.0
+def _start(run: Run) -> float:
+    return run.started_at or 0.0
 
 
-def _end(account: Document) -> float:
-    return account.get("ended_at") or (account.get("outcome") != "running" and account.get("as_of")) or math.inf
+def _end(run: Run) -> float:
+    return run.ended_at or (run.outcome != "running" and run.as_of) or math.inf
 
 
-def _worth(account: Document) -> tuple[object, ...]:
-    """Greatest for the replica that has heard the latest of the run, and then the most."""
-    ranks = account.get("ranks", ())
-    is_heard = account.get("outcome") == "running" or any(rank.get("state") == "live" for rank in ranks)
-    steps = max((rank.get("steps") or 0 for rank in ranks), default=account.get("steps") or 0)
-    has_ended = account.get("ended_at") is not None
+def _freshness(copy: JobReport | JobEntry) -> tuple[float, ...]:
+    """Greatest for the replica that has heard the latest of the run, and then for the one that has heard it longest."""
+    is_heard = (copy.outcome if isinstance(copy, JobEntry) else copy.outcome or ending(copy)) == "running"
+    has_ended = copy.ended_at is not None
     # Steps come first, since a collector that a job was moved away from takes that for its end.
-    return steps if has_ended or is_heard else -1, has_ended, is_heard, -_start(account)
-
-
-def _joined(accounts: list[Document]) -> Document:
-    """The best account, with the OOMs and alerts that only the others have."""
-    best, *others = sorted(accounts, key=_worth, reverse=True)
-    ooms = {oom.get("id"): oom for oom in best.get("ooms", ())}
-    alerts, known_ooms = list(best.get("alerts", ())), len(ooms)
-    for other in others:
-        for oom in other.get("ooms", ()):
-            ooms[oom.get("id")] = latest_copy(ooms.get(oom.get("id"), oom), oom)
-        kinds = set(map(_kind, alerts))
-        alerts += [alert for alert in other.get("alerts", ()) if _kind(alert) not in kinds]
-    # One collector's order stands where it can, since it corrects for the nodes' clocks.
-    in_order = sorted(ooms.values(), key=lambda oom: oom.get("at") or 0) if len(ooms) > known_ooms else ooms.values()
-    return best | {
-        "started_at": min(map(_start, accounts)) or None,
-        "alerts": sorted(alerts, key=lambda alert: alert.get("fired_at") or 0),
-        "ooms": list(in_order),
-        "caught_ooms": caught_count(accounts, ooms.values()),
-    }
-
-
-def _kind(alert: Document) -> tuple[object, object]:
-    return alert.get("name"), alert.get("severity")
+    return (copy.steps or 0) if has_ended or is_heard else -1, has_ended, is_heard, -_start(copy)

@@ -12,7 +12,7 @@ from aiohttp import web
 from rankmem_collector.access import Gate
 from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
-from rankmem_collector.history.keeper import History
+from rankmem_collector.history.service import History
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.ingest.service import IngestService
 from rankmem_collector.metrics.health import Health

@@ -3,13 +3,16 @@ import gzip
 import json
 from pathlib import Path
 
+import click
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankmem_cli.past.comparison import PARTS, MalformedError, Side, compare_jobs
+from rankmem_cli.past.comparison import PARTS, compare_jobs
+from rankmem_cli.past.saved_report import read_job
 from rankmem_cli.views.comparison import comparison_view
 from support.records import GIB, KEEP, record, store_in
+from support.reports import as_json
 
 
 def rank(number, parts_gib, parameters, trainable):
@@ -27,12 +30,12 @@ def rank(number, parts_gib, parameters, trainable):
 FULL = {
     "job_id": "füll",
     "ranks": [rank(0, (4, 4, 8, 2, 0), GIB, GIB), rank(1, (4, 4, 8, 4, 0), GIB, GIB)],
-    "settings": {"dtype": "float32", "gradient_checkpointing": False, "zero_stage": 2},
+    "settings": {"weights_dtype": "float32", "gradient_checkpointing": False, "zero_stage": 2},
 }
 LORA = {
     "job_id": "lora",
     "ranks": [rank(0, (4, 0, 0, 1, 0), GIB, 1000)],
-    "settings": {"dtype": "float32", "gradient_checkpointing": True},
+    "settings": {"weights_dtype": "float32", "gradient_checkpointing": True},
 }
 TEXT = json.dumps({"jobs": [FULL]}, indent=2, ensure_ascii=False) + "\n"
 
@@ -66,6 +69,20 @@ def test_the_text(rankmem):
         "0 0 -4.0 GiB -8.0 GiB -1.0 GiB 0",
         "gradient_checkpointing false true",
     } <= set(rankmem("compare", "füll", "lora").rows)
+
+
+def test_every_view_names_the_rank_with_least_headroom_and_not_the_one_with_the_highest_peak(rankmem, data_dir):
+    ranks = [
+        {"rank": 0, "peak_allocated_bytes": 30 * GIB, "headroom_bytes": 9 * GIB},
+        {"rank": 1, "peak_allocated_bytes": 20 * GIB, "headroom_bytes": 1 * GIB},  # it shares its GPU
+    ]
+    store_in(data_dir).save(record("shared", ranks=ranks), KEEP)
+    compared = rankmem("compare", "shared", "lora", "--json").json
+    assert (compared["a"]["fullest_rank"], compared["fullest"]["a"]["headroom_bytes"]) == (1, GIB)
+    [view] = rankmem("top", "shared", "--json").json["jobs"]
+    assert (view["verdict"]["rank"], view["fullest_first"]) == (1, [1, 0])
+    assert "Rank 1 was fullest" in rankmem("report", "shared", "--html").out
+    assert "Rank 1 is fullest, by 8.0 GiB over rank 0." in rankmem("report", "shared").rows
 
 
 def test_a_job_with_no_parts_or_settings(rankmem, data_dir):
@@ -128,14 +145,17 @@ def test_files_and_jobs_of_the_same_name_and_files_of_several_jobs(rankmem):
         ('{"cause": "leak", "ooms": []}', "it is not a report"),
         ('{"jobs": []}', "it holds no job"),
         ('{"ranks": [{"rank": 0}, {"rank": 0}]}', "rank 0 is there twice"),
-        ('{"ranks": [{"rank": 0, "headroom_bytes": "1,5 GB"}]}', "rank 0's headroom_bytes is '1,5 GB'"),
-        ('{"ranks": [{"rank": 0, "parameters": NaN}]}', "rank 0's parameters is 'nan'"),
+        ('{"ranks": [{"rank": 0, "headroom_bytes": "1,5 GB"}]}', "got `str` - at `$.ranks[0].headroom_bytes`"),
+        ('{"ranks": [{"rank": 0, "parameters": NaN}]}', "got `float` - at `$.ranks[0].parameters`"),
+        ('{"jobs": [{"ranks": [{}]}]}', "missing required field `rank` - at `$.jobs[0].ranks[0]`"),
+        (json.dumps({"ranks": [{"rank": 0, "headroom_bytes": 10**400}]}), "it is not a report"),
     ],
     ids=lambda value: value[:30],
 )
 def test_a_bad_file_gets_one_line(rankmem, content, refusal):
     Path("bad.json").write_text(content)
-    assert refusal in rankmem("compare", "lora", "bad.json").refusal
+    said = rankmem("compare", "lora", "bad.json").refusal
+    assert "cannot read bad.json: " in said and refusal in said
 
 
 anything = st.none() | st.integers(0, 3) | st.sampled_from([GIB, -1, 1e300, 0.5, True, "x", "7", [], [1], {"a": 1}])
@@ -154,11 +174,14 @@ jobs = st.fixed_dictionaries(
 
 @settings(max_examples=200)
 @given(jobs, jobs)
-def test_any_two_jobs_are_compared_or_refused(a, b):
+def test_any_two_jobs_are_compared_or_refused(tmp_path_factory, a, b):
+    def read(job):
+        (path := tmp_path_factory.getbasetemp() / "any.json").write_text(json.dumps(job))
+        return read_job(str(path), None)
+
     try:
-        sides = Side(a), Side(b)
-    except MalformedError:
+        comparison = compare_jobs(read(a), read(b))
+    except click.ClickException:
         return
-    comparison = compare_jobs(*sides)
-    json.dumps(comparison, allow_nan=False)
+    json.dumps(as_json(comparison), allow_nan=False)
     assert list(comparison_view(comparison))

@@ -12,6 +12,7 @@ from rankmem_client.client import Client
 from rankmem_proto import channels, rpc
 from rankmem_proto.local_socket import proof_of_identity
 from rankmem_proto.v1.query_pb2 import RecordRequest, RecordsRequest
+from scenarios.replay import observations_of, replay
 from support.host import PYTHON, RANKMEM, TESTS
 from support.records import KEEP, ids, play, record, recorded, store_in
 from support.waiting import wait_for
@@ -115,7 +116,7 @@ def test_the_agent_relays_only_the_caller_s_own_records(bare_host, data_dir, ran
     bare_host.agent(collector)
     for uid in (1001, 1002):
         play(collector, recorded("fragment", job_id=f"live{uid}", uid=uid)[:-5], node=f"node{uid}")
-    everyone = {each["job_id"]: each["record_id"] for each in Client(collector=collector.target).entries(None)[0]}
+    everyone = {each.job_id: each.record_id for each in Client(collector=collector.target).entries(None)[0]}
 
     entries = ask_as(1001, bare_host, "ListRecords", RecordsRequest(uid=1002)).entries
     assert [json.loads(each)["job_id"] for each in entries] == ["live1001", "old1001"]
@@ -183,28 +184,10 @@ def test_no_jobs(rankmem, data_dir):
     assert "nor any other" in rankmem("report", "train").refusal
 
 
-def test_a_job_shows_whichever_key_it_lacks_or_gains_and_its_text_stays_text(rankmem, data_dir, tmp_path):
-    assert (
-        rankmem("demo", "--report", tmp_path / "r.json", TESTS / "scenarios/recordings/fragment.jsonl.gz").status == 0
-    )
-    whole = json.loads((tmp_path / "r.json").read_text())["jobs"][0]
-    whole |= {"job_id": "[red]x\x1b[2J", "from_the_future": {"a": [1]}}
-
-    def without(value, key):
-        if isinstance(value, dict):
-            return {name: without(each, key) for name, each in value.items() if name != key}
-        return [without(each, key) for each in value] if isinstance(value, list) else value
-
-    keys = {key for part in (whole, whole["ranks"][0], whole["alerts"][0], whole["ooms"][0]) for key in part}
-    for key in sorted(keys - {"job_id"}):
-        stored = record("x", links=[key])
-        stored.job.clear()
-        stored.job.update(without(whole, key))
-        store_in(data_dir).save(stored, KEEP)
-        said = rankmem("report", key)
-        assert said.status == 0, key
-        assert r"Job [red]x\x1b[2J" in said.out, key
-        assert key in ("ooms", "advice") or whole["ooms"][0]["advice"][0][:30] in said.out, key
-    for said in (rankmem("jobs", "--limit", "0"), rankmem("compare", "ranks", "started_at")):
+def test_a_stored_job_s_text_stays_text(rankmem, data_dir):
+    job = replay(observations_of("fragment"), "fragment").job | {"job_id": "[red]x\x1b[2J"}
+    job["alerts"][0]["name"] = "[/bold]\x1b[2J"
+    store_in(data_dir).save(record(links=["odd"], **job), KEEP)
+    for said in (rankmem("report", "odd"), rankmem("jobs"), rankmem("compare", "odd", "odd")):
         assert r"[red]x\x1b[2J" in said.out
         assert "\x1b" not in said.out

@@ -1,7 +1,5 @@
 """A hook that does not work, from a rank through a real agent and collector to all that shows it."""
 
-import json
-
 import pytest
 
 from rankmem_agent.control import CONTROL_SERVICE, LISTED_FAULTS
@@ -103,9 +101,9 @@ def test_faults_count_towards_what_a_user_may_have_the_agent_keep():
         usage.charge(1000, "second", message)
 
 
-def test_a_job_that_was_stored_with_no_such_key_is_summed_up(bare_host):
+def test_a_job_that_was_stored_with_no_word_of_its_hooks_is_summed_up(bare_host):
     old = record("old")
     store_in(bare_host.folder / "data").save(old, KEEP)
-    assert "hook_faults" not in json.dumps(old.job)
+    assert old.job.ranks[0].hook_faults is None
     result = bare_host.finish(RANKMEM, "report", "old")
     assert result.returncode == 0 and "No alerts." in result.stdout and "hook" not in result.stdout

@@ -3,24 +3,26 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from rankmem_cli.top.browsing import Browser
 from rankmem_cli.top.feed import snapshot_of
 from rankmem_cli.top.screens import printout
 from rankmem_cli.views.job_list import job_list
-from rankmem_cli.views.stored_job import print_stored_job
-from rankmem_cli.views.summary import print_summaries
+from rankmem_cli.views.summary import print_stored_job, print_summaries
 from rankmem_cli.views.tables import show
 from rankmem_client.merging import merged
 from rankmem_collector.history.records import Record
-from rankmem_collector.web.verdicts import END_UNKNOWN, STILL_ALIVE, brief_verdict, outcome, verdict
-from rankmem_collector.web.views import job_row
 from rankmem_core.oom.log import KEPT_CAUGHT
+from rankmem_core.report.codec import compact_json
+from rankmem_core.report.entry import entry_of
+from rankmem_core.report.outcome import ending, outcome
+from rankmem_core.report.verdict import END_UNKNOWN, STILL_ALIVE, brief_verdict, verdict
 from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.query_pb2 import JobsReply, JobsRequest
 from rankmem_proto.v1.rank_pb2 import Census, Parts
 from support.cluster import GIB, Cluster, oom, rank
-from support.reports import outcomes
+from support.reports import as_json, outcomes
 
 
 @pytest.fixture
@@ -36,12 +38,12 @@ def views(capsys):
         def taken():
             return " ".join(capsys.readouterr().out.split())
 
-        row = job_row(job, "record", 0.0)
+        row = entry_of(job, "record", 0.0)
         print_summaries([job], stderr=False)
         shown = {"summary": taken()}
-        print_stored_job(job | {"outcome": row["outcome"], "as_of": 0.0})
+        print_stored_job(replace(job, outcome=row.outcome, as_of=0.0))
         shown["report"] = taken()
-        show(job_list([row | {"name": "job"}], has_more=False))
+        show(job_list([replace(row, name="job")], has_more=False))
         shown["jobs"] = taken()
         browser = Browser(snapshot_of([job]))
         for name in ("top", "top JOB"):
@@ -98,7 +100,7 @@ def test_the_alert_moves_to_the_rank_that_is_still_stuck_and_ends_with_the_last(
     assert pages(cluster) == ["1"]
     cluster.hear(rank(0, 10), rank(1, 11, ooms=[oom("caught", "b")]))
     assert pages(cluster) == []
-    assert verdict(cluster.job()).level == "ok"
+    assert verdict(cluster.report()).level == "ok"
     assert not any(each["first"] for each in cluster.job()["ooms"])
 
 
@@ -138,42 +140,42 @@ def test_an_oom_whose_end_is_not_known_pages_no_one_and_is_told_plainly(cluster,
     cluster.wait(30, a=[])
     job = cluster.job()
     assert (outcomes(job), job["ooms"][0]["fatal"], job["alerts"], job["caught_ooms"]) == (["unknown"], False, [], 0)
-    shown = views(job)
+    shown = views(cluster.report())
     for name in ("summary", "report", "top JOB"):
         assert "ran out of memory in step 6" in shown[name] and END_UNKNOWN in shown[name]
         assert "First to fail" not in shown[name]
     assert "ended, exit status unknown, had an OOM" in shown["jobs"]
     assert "OOM, end unknown" in shown["top"] and "had OOM" in shown["top JOB"]
-    assert END_UNKNOWN in brief_verdict(job_row(job, "record", 0.0)).sentence
+    assert END_UNKNOWN in brief_verdict(entry_of(cluster.report(), "record", 0.0)).sentence
 
 
 def test_an_unknown_oom_beside_a_fatal_one_is_told_too(cluster, views):
     cluster.hear(rank(0, 10, ooms=[oom("fatal", "a")], exit=Exit(status=1)), rank(1, 11))
     cluster.wait(1, a=[rank(1, 11, ooms=[oom("unknown", "b", at=1)], exit=Exit())])
-    summary = views(cluster.job())["summary"]
+    summary = views(cluster.report())["summary"]
     assert "First to fail: rank 0" in summary and "Rank 1 had an OOM too, and how it ended is not known." in summary
     assert "only died afterwards" not in summary
 
 
 def test_a_live_job_shows_an_unknown_oom_until_the_rank_is_restarted(cluster):
     cluster.hear(rank(0, 10), rank(1, 11, ooms=[oom("unknown")], exit=Exit()))
-    assert verdict(cluster.job()).label == "OOM, end unknown"
+    assert verdict(cluster.report()).label == "OOM, end unknown"
     cluster.wait(1, a=[rank(0, 10), rank(1, 21)])
-    assert verdict(cluster.job()).label == "No alerts"
+    assert verdict(cluster.report()).label == "No alerts"
 
 
 def test_a_rank_that_hangs_in_its_oom_reads_so_for_as_long_as_it_hangs(cluster, views):
     cluster.hear(rank(0, 10, ooms=[oom("fatal")]))
     cluster.wait(400, a=[rank(0, 10)])
     assert pages(cluster) == []
-    shown = views(cluster.job())
+    shown = views(cluster.report())
     assert all(STILL_ALIVE in shown[name] for name in ("summary", "report", "top JOB"))
     assert "running, stuck in an OOM" in shown["jobs"]
     assert "Out of memory" in shown["top"] and " stuck " in shown["top JOB"]
-    assert STILL_ALIVE in brief_verdict(job_row(cluster.job(), "record", 0.0)).sentence
+    assert STILL_ALIVE in brief_verdict(entry_of(cluster.report(), "record", 0.0)).sentence
 
     cluster.hear(rank(0, 10, exit=Exit(status=-9)), rank(0, 20))
-    assert not any("stuck" in text or STILL_ALIVE in text for text in views(cluster.job()).values())
+    assert not any("stuck" in text or STILL_ALIVE in text for text in views(cluster.report()).values())
 
 
 @pytest.mark.parametrize(
@@ -183,7 +185,7 @@ def test_a_job_ends_as_its_last_processes_did_though_an_earlier_one_is_shown(clu
     cluster.hear(rank(0, 10, gib=30, exit=Exit(status=first)))
     cluster.wait(5, a=[rank(0, 20)])
     cluster.hear(rank(0, 20, exit=Exit(status=last)))
-    assert (cluster.ranks("pid", "exit_status"), outcome(cluster.job())) == ([(0, 10, first)], ending)
+    assert (cluster.ranks("pid", "exit_status"), outcome(cluster.report())) == ([(0, 10, first)], ending)
 
 
 @pytest.mark.parametrize(("status", "ending"), [(None, "ended"), (1, "failed")])
@@ -191,11 +193,11 @@ def test_a_helper_that_outlives_its_rank_does_not_make_the_job_a_success(cluster
     cluster.hear(rank(0, 99, gib=0), rank(0, 10))
     cluster.wait(1, a=[rank(0, 99, gib=0), rank(0, 10, exit=Exit(status=status))])
     cluster.wait(1, a=[rank(0, 99, gib=0, exit=Exit(status=0))])
-    assert outcome(cluster.job()) == ending
+    assert outcome(cluster.report()) == ending
 
 
 def stored(job):
-    return Record("record", 1000, frozenset(), outcome(job), 0.0, job)
+    return Record("record", 1000, frozenset(), ending(job), 0.0, job)
 
 
 @pytest.mark.parametrize(
@@ -205,8 +207,8 @@ def test_a_restarted_collector_does_not_take_the_ranks_that_it_hears_for_all(exi
     before, after = Cluster(), Cluster()
     before.hear(rank(0, 10), rank(1, 11, exit=exit))
     after.hear(rank(0, 10, exit=Exit(status=0)))
-    once = stored(after.job()).after(stored(before.job()))
-    assert once.entry()["outcome"] == stored(after.job()).after(once).entry()["outcome"] == ending
+    once = stored(after.report()).after(stored(before.report()))
+    assert once.entry().outcome == stored(after.report()).after(once).entry().outcome == ending
 
 
 @pytest.mark.parametrize(
@@ -220,9 +222,9 @@ def test_a_restarted_collector_does_not_take_the_ranks_that_it_hears_for_all(exi
     ],
 )
 def test_history_and_replicas_keep_the_later_word_whichever_has_it(behind, ahead):
-    one, other = told(*behind).job(), told(*ahead).job()
+    one, other = told(*behind).report(), told(*ahead).report()
     for first, second in ((one, other), (other, one)):
-        replies = [JobsReply(jobs=[json.dumps(job)]) for job in (first, second)]
+        replies = [JobsReply(jobs=[compact_json(job)]) for job in (first, second)]
         [of_replicas] = map(json.loads, merged(JobsRequest(), replies, []).jobs)
-        for job in (of_replicas, stored(second).after(stored(first)).job):
+        for job in (of_replicas, as_json(stored(second).after(stored(first)).job)):
             assert (outcomes(job), job["caught_ooms"]) == (ahead[-1:], ahead[-1] == "caught")

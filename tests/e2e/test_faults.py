@@ -144,15 +144,15 @@ def test_no_job_is_harmed_no_oom_is_lost_or_doubled_and_each_warning_pages_once(
 
         def outcomes():
             entries = (each for collector in cluster.collectors for each in cluster.client(collector).entries(None)[0])
-            return collections.Counter((each["job_id"], each["outcome"]) for each in entries)
+            return collections.Counter((each.job_id, each.outcome) for each in entries)
 
         expected = {("healthy", "finished"): 2} | {(job.id, "oom"): 2 for job in jobs}
         wait_for(lambda: outcomes() == expected, lambda: f"each job on two replicas, not {outcomes()}")
         for collector in cluster.collectors:
             client = cluster.client(collector)
             for entry in client.entries(None)[0]:
-                ooms = client.record(entry["record_id"], with_timeline=False)[0]["ooms"]
-                assert [(oom["rank"], oom["fatal"]) for oom in ooms] == [(0, True)] * (entry["job_id"] != "healthy")
+                ooms = client.record(entry.record_id, with_timeline=False)[0].ooms
+                assert [(oom.rank, oom.fatal) for oom in ooms] == [(0, True)] * (entry.job_id != "healthy")
         through_the_relay = RANKMEM, "jobs", "--json", "--data-dir", cluster.nodes[0].folder / "a user's own"
         listed = json.loads(cluster.nodes[0].finish(*through_the_relay).stdout)["jobs"]
         assert sorted((each["job_id"], each["outcome"]) for each in listed) == sorted(expected)

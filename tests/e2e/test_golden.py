@@ -15,6 +15,7 @@ from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
 from rankmem_core.alerts.thresholds import Thresholds
 from scenarios.replay import observations_of, replay
+from support.reports import from_json
 
 GOLDEN = Path(__file__).with_name("golden")
 # Between them: a healthy job, stages, and an OOM of each cause that a recording has.
@@ -50,7 +51,7 @@ def check(request):
 def test_the_report_and_the_summary(name, check, capsys):
     job = replay(observations_of(name), name).job
     check(f"{name}.json", json.dumps(job, indent=1, sort_keys=True) + "\n")
-    print_summaries([job], stderr=False)
+    print_summaries([from_json(job)], stderr=False)
     check(f"{name}.txt", capsys.readouterr().out)
 
 

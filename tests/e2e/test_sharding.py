@@ -18,7 +18,7 @@ from rankmem_client.client import Client
 from rankmem_client.members import Directory
 from rankmem_client.merging import merged
 from rankmem_collector.service import CollectorSettings, running_collector
-from rankmem_proto.address import ANY_LOCAL_PORT, Address
+from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.machine_pb2 import NVML_STATE_OK, Card, Cards, Holder
 from rankmem_proto.v1.query_pb2 import JobsReply, JobsRequest, RecordsReply, RecordsRequest
@@ -93,7 +93,7 @@ def test_a_name_stands_for_its_addresses_and_keeps_them_when_a_look_up_fails():
 
 def test_jobs_and_nodes_each_have_two_collectors_and_follow_a_name_that_changes(monkeypatch):
     monkeypatch.setattr(uplink, "LOOK_UP_SECONDS", 0.2)
-    monkeypatch.setattr(uplink, "ANXIOUS_LOOK_UP_SECONDS", 0.1)
+    monkeypatch.setattr(uplink, "OUTAGE_LOOK_UP_SECONDS", 0.1)
     hosts, port = [f"127.0.0.{number}" for number in (1, 2, 3, 4)], free_port()
     in_dns = hosts[:3]
 
@@ -133,7 +133,7 @@ def test_jobs_and_nodes_each_have_two_collectors_and_follow_a_name_that_changes(
             await agent.uplink.drained()
             client = Client(collector=",".join(each.target for each in collectors))
             jobs = await asyncio.to_thread(client.jobs, JobsRequest(), 60)
-            shown = [(job["job_id"], len(job["ooms"]), len(job["alerts"])) for job in jobs if job["ooms"]]
+            shown = [(job.job_id, len(job.ooms), len(job.alerts)) for job in jobs if job.ooms]
             assert sorted(shown) == [(job, 1, 1) for job in sorted(JOBS)]
 
     run_to_its_end(watch())
@@ -148,7 +148,7 @@ def test_a_frozen_collector_holds_up_no_command_and_catches_up(bare_host):
     rank = Rank(bare_host)
     rank.oom()
     rank.exit(1)
-    wait_for(lambda: [job for job in Client(collector=listed).jobs(JobsRequest(), 280) if job["ended_at"]], "the job")
+    wait_for(lambda: [job for job in Client(collector=listed).jobs(JobsRequest(), 280) if job.ended_at], "the job")
     result = bare_host.finish(RANKMEM, "jobs", "--json")
     assert [job["outcome"] for job in json.loads(result.stdout)["jobs"]] == ["oom"]
     assert f"the collector at {collectors[0].target} does not answer" in result.stderr
@@ -179,7 +179,7 @@ def entry(record_id, started_at, ended_at=None, outcome="finished", **more):
         ([entry("a", 1, 5)], [entry("b", 2, 5, job_id="train~1000")], "a"),
     ],
 )
-def test_replicas_accounts_of_a_run_are_one_row(one, other, shown):
+def test_replicas_copies_of_a_run_are_one_row(one, other, shown):
     for replies in ((one, other), (other, one)):
         reply = merged(RecordsRequest(), [RecordsReply(entries=each) for each in replies], [])
         assert "".join(json.loads(each)["record_id"] for each in reply.entries) == shown
@@ -187,12 +187,23 @@ def test_replicas_accounts_of_a_run_are_one_row(one, other, shown):
 
 def test_what_only_one_replica_knows_is_kept():
     warning, death = {"name": "OomRisk", "severity": "warning"}, {"name": "OutOfMemory", "severity": "critical"}
-    one = entry("a", 1, 9, ooms=[{"id": "2", "at": 2, "outcome": "pending"}], alerts=[warning | {"fired_at": 1}])
-    ooms = [{"id": "1", "at": 1, "outcome": "caught"}, {"id": "2", "at": 2, "outcome": "fatal"}]
-    other = entry("a", 2, 9, ooms=ooms, alerts=[warning | {"fired_at": 1.5}, death | {"fired_at": 2}])
+    ooms = [
+        {"id": str(at), "rank": 0, "step": 1, "at": at, "outcome": word} for at, word in ((1, "caught"), (2, "fatal"))
+    ]
+    one = entry("a", 1, 9, ranks=[], ooms=[ooms[1] | {"outcome": "pending"}], alerts=[warning | {"fired_at": 1}])
+    other = entry("a", 2, 9, ranks=[], ooms=ooms, alerts=[warning | {"fired_at": 1.5}, death | {"fired_at": 2}])
     (job,) = map(json.loads, merged(JobsRequest(), [JobsReply(jobs=[one]), JobsReply(jobs=[other])], []).jobs)
-    assert job["ooms"] == ooms
+    assert [(oom["id"], oom["outcome"]) for oom in job["ooms"]] == [("1", "caught"), ("2", "fatal")]
     assert [alert["fired_at"] for alert in job["alerts"]] == [1, 2]
+
+
+def test_an_answer_with_a_new_key_is_read_and_one_with_a_new_kind_of_value_is_refused():
+    def listed(**more):
+        return merged(RecordsRequest(), [RecordsReply(entries=[entry("a", 1, **more)])] * 2, []).entries
+
+    assert listed(from_the_future=[1]) == listed()
+    with pytest.raises(SetupError, match=r"may be from a newer rankmem: .*'paused' - at `\$.outcome`"):
+        listed(outcome="paused")
 
 
 def test_a_rank_hears_one_voice():

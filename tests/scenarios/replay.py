@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from rankmem_agent import recording
 from rankmem_agent.model.node import NodeModel
 from rankmem_collector.state.fleet import Fleet
-from rankmem_collector.state.reports import job_document
+from rankmem_collector.state.reports import job_report
 from rankmem_core.alerts.risk import risks
 from rankmem_core.alerts.thresholds import Thresholds
 from scenarios.catalogue import recording_of
+from support.reports import as_json
 
 
 @dataclass
 class Played:
-    job: dict
+    job: dict  # its JSON
     etas: list[tuple[float, int, float | None]]  # wall time, rank, seconds left
     trend_began_at: dict[int, float]  # by rank
 
@@ -40,4 +41,4 @@ def replay(observations, job_id, folder=None):
                 if worst:
                     began_at.setdefault(process.number, observation.at - worst.forecast.main.seconds)
     (job,) = (job for job in fleet.jobs() if job.job_id == job_id)
-    return Played(job_document(job, fleet), etas, began_at)
+    return Played(as_json(job_report(job, fleet)), etas, began_at)

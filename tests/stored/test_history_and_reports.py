@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from rankmem_cli.past.saved_report import read_job
 from rankmem_collector.history.schema import MIGRATIONS
 from rankmem_collector.history.settings import Retention
 from support.records import ids, record, store_in
+from support.reports import as_json
 
 STORED = Path(__file__).with_name("95dfca0")
 NEXT = (*MIGRATIONS, ("ALTER TABLE jobs ADD COLUMN note TEXT",))
@@ -79,6 +81,12 @@ def test_the_history_takes_new_jobs_and_keeps_the_old(history, data_dir, migrati
     store.save(record("new"), Retention(days=10**6))
     assert len(ids(store)) == 8
     assert {record_id: store.get(record_id).job for record_id in before} == before
+
+
+@pytest.mark.parametrize("file", ["run-report.json", "report-timeline.json"])
+def test_a_saved_report_comes_back_whole(file):
+    [job] = json.loads((STORED / file).read_text())["jobs"]
+    assert_whole(job | {"name": job["job_id"]}, as_json(read_job(str(STORED / file), None)))
 
 
 @pytest.mark.parametrize(("file", "job_id"), [("run-report.json", "first_step"), ("report-timeline.json", "neighbour")])

@@ -29,6 +29,7 @@ from support.certificates import Certificates
 from support.host import RANKMEM, Collector, fetch, series_at, series_in
 from support.programs import free_address
 from support.rank import Rank
+from support.reports import as_json
 from support.spool import spooled
 from support.waiting import wait_for
 
@@ -73,7 +74,7 @@ def test_the_spool_is_delivered_and_pages_only_for_what_no_collector_had(bare_ho
     client = Client(collector=collector.target)
 
     def stored():
-        records = (client.record(entry["record_id"], with_timeline=False)[0] for entry in client.entries(None)[0])
+        records = (as_json(client.record(entry.record_id, with_timeline=False)[0]) for entry in client.entries(None)[0])
         ended = {job["job_id"]: job for job in records if job["ended_at"]}
         return ended if len(ended) == 2 else None
 
@@ -198,7 +199,7 @@ def test_an_agent_with_a_collector_inside_runs_as_its_settings_say(bare_host, pu
     agent.says("running a collector inside")
     rank = Rank(bare_host, rank=0)
     wait_for(lambda: series_at(metrics, "rankmem_job_info", cluster="zürich"), "the labelled job")
-    assert [job["job_id"] for job in Client(collector=addresses[GRPC]).jobs(JobsRequest(), 60)] == ["job"]
+    assert [job.job_id for job in Client(collector=addresses[GRPC]).jobs(JobsRequest(), 60)] == ["job"]
     by_another_name = urllib.request.Request(metrics, headers={"Host": "node-1"})  # only --insecure allows it
     assert "rankmem_job_info" in fetch(by_another_name)
 

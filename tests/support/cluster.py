@@ -10,6 +10,7 @@ from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankR
 from rankmem_proto.v1.machine_pb2 import Card, Cards
 from rankmem_proto.v1.query_pb2 import JobsRequest
 from rankmem_proto.v1.rank_pb2 import Allocator, Identity, Oom
+from support.reports import as_json
 from support.scrape import scrape_text, scraped_samples
 
 GIB = 1 << 30
@@ -44,9 +45,13 @@ class Cluster:
         samples = scraped_samples(self.fleet)
         return [each for each in samples if each.name.startswith(name) and labels.items() <= each.labels.items()]
 
-    def job(self):
+    def report(self):
         [job] = find_jobs(self.fleet, JobsRequest())
         return job
+
+    def job(self):
+        """Its JSON."""
+        return as_json(self.report())
 
     def ranks(self, *keys):
         return [tuple(rank[key] for key in ("rank", *keys)) for rank in self.job()["ranks"]]

@@ -86,8 +86,9 @@ class Collector:
     def jobs(self, **wanted):
         from rankmem_client.client import Client
         from rankmem_proto.v1.query_pb2 import JobsRequest
+        from support.reports import as_json
 
-        return Client(collector=self.target).jobs(JobsRequest(**wanted), timeout_seconds=60)
+        return as_json(Client(collector=self.target).jobs(JobsRequest(**wanted), timeout_seconds=60))
 
     def series(self, name, **labels):
         return series_at(f"{self.url}/metrics", name, **labels)

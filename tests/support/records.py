@@ -10,24 +10,25 @@ from pathlib import Path
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import Retention
 from rankmem_collector.history.store import Store
+from support.reports import from_json
 
 GIB = 1 << 30
 KEEP = Retention()
 
 
 def record(job_id, *, at=None, uid=1000, padding_bytes=0, ending="finished", links=None, **job):
-    """Its padding does not compress, and can be worked out again from the id."""
+    """Its `account` is padding that does not compress, and can be worked out again from the id."""
     at = time.time() if at is None else at
     job = {
         "job_id": job_id,
         "started_at": at,
         "ended_at": at,
         "ranks": [{"rank": 0, "peak_allocated_bytes": GIB, "headroom_bytes": 2 * GIB}],
-        "padding": padding(job_id, padding_bytes),
+        "account": padding(job_id, padding_bytes),
         **job,
     }
     links = links or [f"{job_id}-{at}"]
-    return Record(links[0], uid, frozenset(links), ending, at, job)
+    return Record(links[0], uid, frozenset(links), ending, at, from_json(job))
 
 
 def padding(job_id, size_bytes):
@@ -43,8 +44,14 @@ def store_in(folder, **how):
     return Store(Path(folder), on_damage, **how)
 
 
+def entries(store, **which):
+    found, problem = store.entries(**which)
+    assert not problem
+    return found
+
+
 def ids(store):
-    return [entry["job_id"] for entry in store.entries()]
+    return [entry.job_id for entry in entries(store)]
 
 
 def recorded(name, *, job_id=None, uid=None):

@@ -1,10 +1,24 @@
-"""Waits for what a running collector says of a job."""
+"""Reports as the JSON that users get, and waits for what a running collector says of a job."""
 
+import json
+
+import msgspec
+
+from rankmem_core.report.codec import indented_json
+from rankmem_core.report.job import JobReport
 from support.waiting import wait_for
 
 
+def as_json(report):
+    return json.loads(indented_json(report))
+
+
+def from_json(job, kind=JobReport):
+    return msgspec.convert(job, kind)
+
+
 def job_when(collector, condition, job_id="job"):
-    """The job's document, once `condition` holds of it."""
+    """The job's JSON, once `condition` holds of it."""
 
     def found():
         return next((job for job in collector.jobs(job_id=job_id) if condition(job)), None)

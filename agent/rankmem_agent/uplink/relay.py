@@ -11,9 +11,10 @@ from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.service import RankService
 from rankmem_agent.uplink.uplink import Uplink
 from rankmem_agent.waiting import at_most
-from rankmem_client.asking import UnreachableError, ask_all
+from rankmem_client.asking import ask_all
 from rankmem_client.threads import in_own_thread
 from rankmem_proto import rpc
+from rankmem_proto.address import SetupError
 
 TIMEOUT_SECONDS = 20.0
 CYCLE_SECONDS = 3.0  # for the agent's own report; a client waits five for its answer
@@ -42,7 +43,7 @@ def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
                 await at_most(CYCLE_SECONDS, ranks.all_reported())
             try:
                 return await ask(uid, method, request)
-            except UnreachableError as error:
+            except SetupError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"the agent cannot reach its collector: {error}")
 
         return forward

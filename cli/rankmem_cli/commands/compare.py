@@ -1,17 +1,17 @@
 """`rankmem compare`: two jobs side by side."""
 
-import json
 import os
 
 import click
 
 from rankmem_cli.past import saved_report
-from rankmem_cli.past.comparison import MalformedError, Side, compare_jobs
+from rankmem_cli.past.comparison import compare_jobs
 from rankmem_cli.past.names import NoSuchJobError
 from rankmem_cli.past.sources import Sources, source_flags
 from rankmem_cli.views.comparison import comparison_view
 from rankmem_cli.views.tables import show
-from rankmem_collector.history.records import Document
+from rankmem_core.report.codec import indented_json
+from rankmem_core.report.job import JobReport
 
 
 @click.command()
@@ -26,21 +26,14 @@ def compare(sources: Sources, wants_json: bool, a: str, b: str) -> None:
     \b
     rankmem compare train@2 train
     """
-    comparison = compare_jobs(_side(a, sources), _side(b, sources))
+    comparison = compare_jobs(_job(a, sources), _job(b, sources))
     if wants_json:
-        click.echo(json.dumps(comparison, indent=2))
+        click.echo(indented_json(comparison))
     else:
         show(comparison_view(comparison))
 
 
-def _side(name: str, sources: Sources) -> Side:
-    try:
-        return Side(_job(name, sources))
-    except MalformedError as error:
-        raise click.ClickException(f"cannot compare {name}: {error}") from None
-
-
-def _job(name: str, sources: Sources) -> Document:
+def _job(name: str, sources: Sources) -> JobReport:
     """A job is often named for its script, so a file of the same name counts first only if it looks like a report."""
     cuts = [(name, None), *((name[:at], name[at + 1 :]) for at, letter in enumerate(name) if letter == ":")]
     file = next((cut for cut in cuts if cut[0] == "-" or (os.path.exists(cut[0]) and not os.path.isdir(cut[0]))), None)

@@ -1,13 +1,12 @@
 """`rankmem jobs`: live and finished jobs."""
 
-import json
-
 import click
 
 from rankmem_cli import options
 from rankmem_cli.past.sources import Sources, source_flags
 from rankmem_cli.views.job_list import job_list
 from rankmem_cli.views.tables import show, text
+from rankmem_core.report.codec import indented_json
 
 
 @click.command()
@@ -18,7 +17,7 @@ def jobs(sources: Sources, wants_json: bool, limit: int) -> None:
     entries = sources.entries(limit + 1 if limit else None)
     shown = entries[: limit or None]
     if wants_json:
-        click.echo(json.dumps({"jobs": shown, "has_more": len(shown) < len(entries)}, indent=2))
+        click.echo(indented_json({"jobs": shown, "has_more": len(shown) < len(entries)}))
     elif shown:
         show(job_list(shown, has_more=len(shown) < len(entries)))
     else:

@@ -1,6 +1,5 @@
 """`rankmem report`: a job's summary again."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -10,8 +9,9 @@ import click
 from rankmem_cli import options, report_file
 from rankmem_cli.past.sources import Sources, source_flags
 from rankmem_cli.views.plain import say
-from rankmem_cli.views.stored_job import print_stored_job
-from rankmem_collector.history.records import Document
+from rankmem_cli.views.summary import print_stored_job
+from rankmem_core.report.codec import indented_json
+from rankmem_core.report.job import JobReport
 
 
 @click.command()
@@ -26,23 +26,23 @@ def report(sources: Sources, wants_json: bool, timeline: bool, html: bool, job: 
     """
     if html and (wants_json or timeline):
         raise click.UsageError("--html cannot go with --json or --timeline")
-    document = sources.find(job, with_timeline=timeline or html)
+    found = sources.find(job, with_timeline=timeline or html)
     if html:
-        _hand_over_page(document)
+        _hand_over_page(found)
     elif wants_json or timeline:
-        click.echo(json.dumps({"jobs": [document]}, indent=2))
+        click.echo(indented_json({"jobs": [found]}))
     else:
-        print_stored_job(document)
-        name = document["name"]
+        print_stored_job(found)
+        name = str(found.name)
         if (runs := sources.runs_of(name)) > 1:
             say(f"this is the newest of {runs} runs of {name}; the one before it is {name}@2")
 
 
-def _hand_over_page(job: Document) -> None:
+def _hand_over_page(job: JobReport) -> None:
     from rankmem_collector.web.one_file import one_file
 
     if sys.stdout.isatty():
-        path = Path(f"rankmem-{re.sub(r'[^A-Za-z0-9@._-]+', '_', job['name'])[:100]}.html")
+        path = Path(f"rankmem-{re.sub(r'[^A-Za-z0-9@._-]+', '_', str(job.name))[:100]}.html")
         report_file.write(path, [job])
         click.echo(f"The page is in {path}")
     else:

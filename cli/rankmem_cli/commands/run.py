@@ -8,7 +8,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -24,6 +24,9 @@ from rankmem_collector.history.settings import HistorySettings
 from rankmem_proto import local_socket
 from rankmem_proto.address import ANY_LOCAL_PORT, Address
 from rankmem_proto.trust import ClientTrust
+
+if TYPE_CHECKING:
+    from rankmem_core.report.job import JobReport
 
 _FLAGS_OF_OWN_AGENT = ("--collector", "--node", "--record", *CLIENT_FLAGS)
 
@@ -65,7 +68,7 @@ def run(
     job = Job(command)
     daemon.quieten_grpc()
     logging.disable()  # the terminal is the job's
-    jobs: list[dict[str, Any]] = []
+    jobs: list[JobReport] = []
     history_problems: list[str] = []
     history = history and dataclasses.replace(history, warn=history_problems.append)
     with contextlib.ExitStack() as monitoring:
@@ -144,7 +147,7 @@ def _with_probe(env: Mapping[str, str], socket_path: str, run_id: str, job_id: s
     }
 
 
-def _show(jobs: list[dict[str, Any]]) -> None:
+def _show(jobs: list["JobReport"]) -> None:
     from rankmem_cli.views.summary import print_summaries
 
     if jobs:

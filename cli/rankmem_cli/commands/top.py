@@ -1,10 +1,10 @@
 """`rankmem top`: live jobs by risk, and each job's ranks."""
 
-import json
 import os
 import sys
 
 import click
+from msgspec import UNSET, structs
 from rich.console import Console
 
 from rankmem_cli import options
@@ -18,7 +18,9 @@ from rankmem_cli.top.screens import printout, screen
 from rankmem_cli.top.terminal import Terminal
 from rankmem_cli.views.tables import LOG_WIDTH
 from rankmem_collector.history.database import HistoryError
-from rankmem_collector.history.records import Document, newest_first
+from rankmem_core.report.codec import indented_json
+from rankmem_core.report.entry import newest_first
+from rankmem_core.report.job import JobReport
 
 FRAME_SECONDS = 0.25
 
@@ -34,7 +36,7 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
     JOB opens that job at once. It is an id, or a prefix that only one id has.
     """
 
-    def fetch(job_id: str) -> list[Document]:
+    def fetch(job_id: str) -> list[JobReport]:
         return current_jobs(sources.all, job_id, node)
 
     where = sources.description + (f", on {node}" if node else "")
@@ -48,7 +50,8 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
         raise click.ClickException(str(error)) from None
     browser = Browser(first, None if job is None else _chosen(first, job, where))
     if wants_json:
-        click.echo(json.dumps({"jobs": [browser.view] if job else _rows(first)}, indent=2))
+        rows = [structs.replace(each.row, record_id=UNSET) for each in first.jobs]  # top's ids are not history's
+        click.echo(indented_json({"jobs": [browser.view] if job else rows}))
     elif is_live:
         for stale in ("COLUMNS", "LINES"):  # where these are exported, rich would ignore the window's real size
             os.environ.pop(stale, None)
@@ -58,21 +61,16 @@ def top(sources: Sources, wants_json: bool, once: bool, node: str | None, job: s
             console.print(encodable(line, console.encoding), soft_wrap=True)
 
 
-def _rows(snapshot: Snapshot) -> list[Document]:
-    """With no `record_id`, since top's is not history's."""
-    return [{key: value for key, value in each.row.items() if key != "record_id"} for each in snapshot.jobs]
-
-
 def _chosen(snapshot: Snapshot, wanted: str, where: str) -> Listed:
-    rows = names.named(newest_first([each.row for each in snapshot.jobs]))
-    key = names.choose(rows, wanted, f"among the live and recent ones {where}")["record_id"]
+    rows = names.named(newest_first(each.row for each in snapshot.jobs))
+    key = names.choose(rows, wanted, f"among the live and recent ones {where}").record_id
     return next(each for each in snapshot.jobs if each.key == key)
 
 
 def _watch(console: Console, browser: Browser, feed: Feed, where: str) -> None:
     with Terminal(console).taken() as terminal:
         while not browser.is_done:
-            feed.narrow(browser.opened.row["job_id"] if browser.opened else "")
+            feed.narrow(browser.opened.row.job_id if browser.opened else "")
             browser.take(feed.latest())
             # The last column stays empty: some terminals scroll when its bottom cell is written.
             terminal.draw(screen(browser, where, console.width - 1, console.height))

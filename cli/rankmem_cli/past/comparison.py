@@ -1,117 +1,133 @@
-"""Two jobs side by side, as the JSON that `rankmem compare --json` prints. Either may lack any figure."""
+"""Two jobs side by side, as `rankmem compare --json` prints them. Either may lack any figure."""
 
-from typing import Any
+from msgspec import Struct, field, structs
 
-from rankmem_collector.history.records import Document
+from rankmem_core.report.codec import recast
+from rankmem_core.report.job import NO_SETTINGS, JobReport, Outcome, ReportedRank, ReportedSettings
+from rankmem_core.report.outcome import first_fatal_oom
+from rankmem_core.report.tightest import tightest_rank
 
 PARTS = ("weights_bytes", "gradients_bytes", "optimizer_bytes", "activations_bytes", "other_tensors_bytes")
-_MODEL_STATE = PARTS[:3]
-_OF_RANK = ("peak_allocated_bytes", "cached_bytes", "non_torch_bytes", "process_bytes", "headroom_bytes")
-_COUNTS = ("parameters", "trainable_parameters")
-_LARGEST = 1 << 64
-
-Figures = dict[str, Any]
 
 
-class MalformedError(Exception):
-    pass
+class Figures(Struct):
+    """Of a rank, or of all of a job's ranks; or a change in those."""
+
+    weights_bytes: int | None = None
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activations_bytes: int | None = None
+    other_tensors_bytes: int | None = None
+    peak_allocated_bytes: int | None = None
+    cached_bytes: int | None = None
+    non_torch_bytes: int | None = None
+    process_bytes: int | None = None
+    headroom_bytes: int | None = None
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    state_bytes_per_parameter: float | None = None
+    peak_bytes_per_parameter: float | None = None
 
 
-class Side:
-    """One of the two jobs, checked, since it may come from a file that someone has edited."""
+class Side(Struct):
+    """Which job is A, or B."""
 
-    def __init__(self, job: Document) -> None:
-        self.ranks: dict[int, Figures] = {}
-        ranks = [_object(rank, "a rank") for rank in job.get("ranks") or ()]
-        for rank in ranks:
-            number = _whole(rank, "rank", "a")
-            if number is None or number in self.ranks:
-                raise MalformedError("a rank has no number" if number is None else f"rank {number} is there twice")
-            whose = f"rank {number}'s"
-            parts = _object(rank.get("parts"), f"{whose} parts")
-            figures = {key: _whole(parts, key, whose) for key in PARTS}
-            self.ranks[number] = _with_ratios(
-                figures | {key: _whole(rank, key, whose) for key in (*_OF_RANK, *_COUNTS)}
-            )
-        self.settings = _object(job.get("settings"), "its settings")
-        self.fullest_rank = max(sorted(self.ranks), key=lambda number: _need(self.ranks[number]), default=None)
-        ooms = [_object(oom, "an OOM") for oom in _list(job.get("ooms"), "its ooms")]
-        self.heading = {
-            **{key: job.get(key) for key in ("name", "job_id", "record_id", "program", "outcome")},
-            "rank_count": len(ranks),
-            "world_size": _whole(job, "world_size", "its"),
-            "steps": max((_whole(rank, "steps", "a rank's") or 0 for rank in ranks), default=0) or None,
-            "oom_cause": next((oom.get("cause") or "unknown" for oom in ooms if oom.get("fatal")), None),
-            "fullest_rank": self.fullest_rank,
-        }
-
-    @property
-    def fullest(self) -> Figures | None:
-        return None if self.fullest_rank is None else self.ranks[self.fullest_rank]
-
-    @property
-    def total(self) -> Figures:
-        """A sum that lacks a rank is unknown, and not smaller."""
-        columns = {key: [rank[key] for rank in self.ranks.values()] for key in (*PARTS, *_OF_RANK, *_COUNTS)}
-        return _with_ratios({key: sum(each) if each and None not in each else None for key, each in columns.items()})
+    name: str
+    job_id: str
+    record_id: str | None
+    program: str | None
+    outcome: Outcome | None
+    rank_count: int
+    world_size: int | None
+    steps: int | None
+    oom_cause: str | None
+    tightest_rank: int | None = field(name="fullest_rank")
 
 
-def compare_jobs(a: Side, b: Side) -> Document:
-    both_have_settings = a.settings and b.settings
-    return {
-        "a": a.heading,
-        "b": b.heading,
-        "fullest": _pair(a.fullest, b.fullest),
-        "total": _pair(a.total, b.total),
-        "ranks": [{"rank": rank, **_pair(a.ranks.get(rank), b.ranks.get(rank))} for rank in sorted(a.ranks | b.ranks)],
-        "settings": _differences(a.settings, b.settings) if both_have_settings else None,
-    }
+class Pair(Struct, kw_only=True):
+    a: Figures | None
+    b: Figures | None
+    change: Figures | None = None  # from A to B
+
+    def __post_init__(self) -> None:
+        if self.a and self.b:
+            self.change = Figures(*map(_difference, structs.astuple(self.a), structs.astuple(self.b)))
 
 
-def _pair(a: Figures | None, b: Figures | None) -> Document:
-    if a is None or b is None:
-        return {"a": a, "b": b, "change": None}
-    change = {key: None if a[key] is None or b[key] is None else round(b[key] - a[key], 2) for key in a}
-    return {"a": a, "b": b, "change": change}
+class RankPair(Pair):
+    rank: int
 
 
-def _differences(a: Document, b: Document) -> Document:
-    return {key: {"a": a.get(key), "b": b.get(key)} for key in sorted(a | b) if a.get(key) != b.get(key)}
+class SettingPair(Struct):
+    a: str | float | None
+    b: str | float | None
+
+
+class Comparison(Struct):
+    a: Side
+    b: Side
+    tightest: Pair = field(name="fullest")
+    total: Pair
+    ranks: list[RankPair]
+    settings: dict[str, SettingPair] | None  # those that differ; None unless both jobs have settings
+
+
+def compare_jobs(a: JobReport, b: JobReport) -> Comparison:
+    of_a, of_b = ({rank.rank: _figures(rank) for rank in job.ranks} for job in (a, b))
+    tightest_a, tightest_b = (_figures(rank) if rank else None for rank in map(tightest_rank, (a, b)))
+    return Comparison(
+        _side(a),
+        _side(b),
+        tightest=Pair(a=tightest_a, b=tightest_b),
+        total=Pair(a=_total(of_a), b=_total(of_b)),
+        ranks=[RankPair(rank, a=of_a.get(rank), b=of_b.get(rank)) for rank in sorted(of_a | of_b)],
+        settings=None if NO_SETTINGS in (a.settings, b.settings) else _differences(a.settings, b.settings),
+    )
+
+
+def _side(job: JobReport) -> Side:
+    oom, tightest = first_fatal_oom(job), tightest_rank(job)
+    return Side(
+        name=job.name or job.job_id,
+        job_id=job.job_id,
+        record_id=job.record_id or None,
+        program=job.program,
+        outcome=job.outcome or None,
+        rank_count=len(job.ranks),
+        world_size=job.world_size,
+        steps=job.steps or None,
+        oom_cause=oom.cause if oom else None,
+        tightest_rank=tightest.rank if tightest else None,
+    )
+
+
+def _figures(rank: ReportedRank) -> Figures:
+    return _with_ratios(recast(rank, Figures, **{key: (rank.breakdown or {}).get(key) for key in PARTS}))
+
+
+def _total(ranks: dict[int, Figures]) -> Figures:
+    return _with_ratios(Figures(*map(_sum, zip(*map(structs.astuple, ranks.values()), strict=True))))
 
 
 def _with_ratios(figures: Figures) -> Figures:
-    def per_parameter(*keys: str) -> float | None:
-        sizes = [figures[key] for key in keys]
-        return round(sum(sizes) / figures["parameters"], 2) if figures["parameters"] and None not in sizes else None
+    def per_parameter(size_bytes: int | None) -> float | None:
+        return round(size_bytes / figures.parameters, 2) if figures.parameters and size_bytes is not None else None
 
-    return figures | {
-        "state_bytes_per_parameter": per_parameter(*_MODEL_STATE),
-        "peak_bytes_per_parameter": per_parameter("peak_allocated_bytes"),
-    }
-
-
-def _need(figures: Figures) -> int:
-    return int(figures["peak_allocated_bytes"] or figures["process_bytes"] or 0)
+    state_bytes = _sum((figures.weights_bytes, figures.gradients_bytes, figures.optimizer_bytes))
+    figures.state_bytes_per_parameter = per_parameter(state_bytes)
+    figures.peak_bytes_per_parameter = per_parameter(figures.peak_allocated_bytes)
+    return figures
 
 
-def _whole(document: Document, key: str, whose: str) -> int | None:
-    value = document.get(key)
-    if value is None:
-        return None
-    # Some tools write whole numbers back as 1.5e10, or as strings.
-    number = int(value) if isinstance(value, str) and value.isdecimal() and len(value) <= 20 else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < _LARGEST or number % 1:
-        raise MalformedError(f"{whose} {key} is {str(value)[:40]!r}, and not a whole number")
-    return int(number)
+def _sum(figures: tuple[int | None, ...]) -> int | None:
+    """A sum that lacks a figure is unknown, and not smaller."""
+    return None if None in figures else sum(filter(None, figures))
 
 
-def _object(value: Any, what: str) -> Document:
-    if value is not None and not isinstance(value, dict):
-        raise MalformedError(f"{what} should be a JSON object")
-    return value or {}
+def _difference(a: int | None, b: int | None) -> int | None:
+    return None if a is None or b is None else round(b - a, 2)
 
 
-def _list(value: Any, what: str) -> list[Any]:
-    if value is not None and not isinstance(value, list):
-        raise MalformedError(f"{what} should be a JSON array")
-    return value or []
+def _differences(a: ReportedSettings, b: ReportedSettings) -> dict[str, SettingPair]:
+    pairs = {key.encode_name: SettingPair(getattr(a, key.name), getattr(b, key.name)) for key in structs.fields(a)}
+    return {key: pair for key, pair in sorted(pairs.items()) if pair.a != pair.b}

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 import click
+from msgspec import structs
 
-from rankmem_collector.history.records import Document
+from rankmem_core.report.job import AnyRun
 from rankmem_core.wording import count
 
 _NUMBERED = re.compile(r"(.+)@([0-9]{1,9})", re.DOTALL)
@@ -18,33 +19,33 @@ class NoSuchJobError(click.ClickException):
     pass
 
 
-def named(entries: Sequence[Document]) -> list[Document]:
+def named(entries: Sequence[AnyRun]) -> list[AnyRun]:
     """`entries` are newest first."""
     runs: Counter[str] = Counter()
     result = []
     for entry in entries:
-        job_id = _id(entry)
+        job_id = entry.job_id
         runs[job_id] += 1
         # An id that itself ends like @2 is always numbered, so that no two runs share a name.
         is_plain = runs[job_id] == 1 and not _NUMBERED.fullmatch(job_id)
-        result.append({"name": job_id if is_plain else f"{job_id}@{runs[job_id]}", **entry})
+        result.append(structs.replace(entry, name=job_id if is_plain else f"{job_id}@{runs[job_id]}"))
     return result
 
 
-def choose(entries: Sequence[Document], wanted: str, where: str) -> Document:
+def choose(entries: Sequence[AnyRun], wanted: str, where: str) -> AnyRun:
     """`entries` are from `named`."""
     for key in ("name", "job_id", "record_id"):
-        if exact := next((entry for entry in entries if entry.get(key) == wanted), None):
+        if exact := next((entry for entry in entries if getattr(entry, key) == wanted), None):
             return exact
     numbered = _NUMBERED.fullmatch(wanted)
     prefix, number = (numbered[1], int(numbered[2])) if numbered else (wanted, 1)
-    job_ids = list(dict.fromkeys(map(_id, entries)))
+    job_ids = list(dict.fromkeys(entry.job_id for entry in entries))
     matches = [prefix] if prefix in job_ids else [job_id for job_id in job_ids if prefix and job_id.startswith(prefix)]
     if len(matches) > 1:
         raise NoSuchJobError(f"{len(matches)} jobs begin with {prefix!r}: {listed(matches)}")
     if not matches:
         raise NoSuchJobError(f"no job {wanted!r} {where}" + (_nearest(prefix, job_ids) or ", nor any other"))
-    runs = [entry for entry in entries if _id(entry) == matches[0]]
+    runs = [entry for entry in entries if entry.job_id == matches[0]]
     if not 1 <= number <= len(runs):
         raise NoSuchJobError(f"job {matches[0]} has {count(len(runs), 'run')} {where}; @1 is the newest")
     return runs[number - 1]
@@ -64,7 +65,3 @@ def _nearest(wanted: str, job_ids: list[str]) -> str:
     if near := [by_folded[each] for each in dict.fromkeys(close)][:3]:
         return f"; the nearest {'is' if len(near) == 1 else 'are'} {listed(near)}"
     return f"; the newest {'is' if len(job_ids) == 1 else 'are'} {listed(job_ids[:3])}" if job_ids else ""
-
-
-def _id(entry: Document) -> str:
-    return str(entry.get("job_id"))

@@ -3,29 +3,35 @@
 import io
 import json
 import re
+from collections import Counter
 from typing import Any, cast
 
 import click
+import msgspec
 
 from rankmem_cli.past import names
 from rankmem_cli.readers.decoding import UnreadableError, whole_text
-from rankmem_collector.history.records import Document
+from rankmem_core.report.job import JobReport
 
 LIMIT_BYTES = 128 << 20
 _FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)  # as it is pasted in an issue
 
 
-def read_job(path: str, wanted: str | None) -> Document:
+class _Report(msgspec.Struct):
+    jobs: list[JobReport]
+
+
+def read_job(path: str, wanted: str | None) -> JobReport:
     """The file's only job, or the one that is `wanted`."""
     try:
         jobs = _jobs(_parsed(path))
     except (OSError, UnreadableError) as error:
         raise click.ClickException(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    jobs = names.named([{key: job[key] for key in job if key != "name"} for job in reversed(jobs)])
+    jobs = names.named(jobs[::-1])
     if wanted is not None:
         return names.choose(jobs, wanted, f"in {path}")
     if len(jobs) > 1:
-        choices = names.listed([job["name"] for job in reversed(jobs)])
+        choices = names.listed([str(job.name) for job in reversed(jobs)])
         raise click.ClickException(f"{path} holds {len(jobs)} jobs ({choices}); choose one as {path}:JOB")
     return jobs[0]
 
@@ -45,13 +51,20 @@ def _parsed(path: str) -> Any:
         return None
 
 
-def _jobs(content: Any) -> list[Document]:
+def _jobs(content: Any) -> list[JobReport]:
     """What `jq .jobs` and `jq .jobs[0]` leave of a report is as good."""
-    jobs = content.get("jobs", [content]) if isinstance(content, dict) else content
-    if not isinstance(jobs, list) or not all(
-        isinstance(job, dict) and isinstance(job.get("ranks"), list) for job in jobs
-    ):
-        raise UnreadableError("it is not a report from --report or `rankmem report --json`")
+    try:  # not strictly, since some tools write whole numbers back as 1.5e10, or as strings
+        if isinstance(content, dict) and "jobs" in content:
+            jobs = msgspec.convert(content, _Report, strict=False).jobs
+        elif isinstance(content, list):
+            jobs = msgspec.convert(content, list[JobReport], strict=False)
+        else:
+            jobs = [msgspec.convert(content, JobReport, strict=False)]
+        msgspec.msgpack.encode(jobs)  # fails for a number beyond 64 bits, which no view could show
+    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        raise UnreadableError(f"it is not a report from --report or `rankmem report --json` ({error})") from None
     if not jobs:
         raise UnreadableError("it holds no job")
+    if twice := [rank for job in jobs for rank, times in Counter(each.rank for each in job.ranks).items() if times > 1]:
+        raise UnreadableError(f"rank {twice[0]} is there twice")
     return jobs

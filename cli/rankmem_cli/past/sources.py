@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import click
+from msgspec import structs
 
 from rankmem_cli import daemon, options
 from rankmem_cli.past import names
 from rankmem_cli.trust_options import client_flags
 from rankmem_cli.views.plain import say
 from rankmem_collector.history.database import HistoryError
-from rankmem_collector.history.records import Document, newest_first
 from rankmem_collector.history.store import Store
+from rankmem_core.report.entry import JobEntry, newest_first
+from rankmem_core.report.job import JobReport
 from rankmem_proto import local_socket
 from rankmem_proto.address import SetupError
 from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
@@ -22,21 +24,21 @@ from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 class Source(Protocol):
     """Each answer comes with the reason why it is incomplete, if it is."""
 
-    def entries(self, limit: int | None) -> tuple[list[Document], str]: ...
+    def entries(self, limit: int | None) -> tuple[list[JobEntry], str]: ...
 
-    def record(self, record_id: str, *, with_timeline: bool) -> tuple[Document | None, str]: ...
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[JobReport | None, str]: ...
 
 
 class _Folder:
     def __init__(self, folder: Path) -> None:
         self._store = Store(folder, say)
 
-    def entries(self, limit: int | None) -> tuple[list[Document], str]:
-        return self._store.entries(limit=limit), ""
+    def entries(self, limit: int | None) -> tuple[list[JobEntry], str]:
+        return self._store.entries(limit=limit)
 
-    def record(self, record_id: str, *, with_timeline: bool) -> tuple[Document | None, str]:
+    def record(self, record_id: str, *, with_timeline: bool) -> tuple[JobReport | None, str]:
         record = self._store.get(record_id)
-        return record.document(with_timeline=with_timeline) if record else None, ""
+        return record.report(with_timeline=with_timeline) if record else None, ""
 
 
 class Sources:
@@ -53,9 +55,9 @@ class Sources:
             return f"at the collector at {self._collector}"
         return f"in {self._data_dir}" + (f" or at the agent at {self._socket_path}" if len(self.all) > 1 else "")
 
-    def entries(self, limit: int | None = None) -> list[Document]:
+    def entries(self, limit: int | None = None) -> list[JobEntry]:
         """Newest first, each with the `name` that selects it. One source may fail if another has jobs."""
-        found: dict[str, Document] = {}
+        found: dict[str, JobEntry] = {}
         failures = []
         for source in self.all:
             try:
@@ -64,30 +66,30 @@ class Sources:
                 entries, problem = [], str(error)
             failures += [problem] if problem else []
             for entry in entries:
-                if found.setdefault(entry["record_id"], entry) is entry:
-                    self._source_of[entry["record_id"]] = source
+                if found.setdefault(entry.record_id, entry) is entry:
+                    self._source_of[entry.record_id] = source
         failures = list(dict.fromkeys(failures))
         if failures and not found:
             raise click.ClickException("; ".join(failures))
         for failure in failures:
             say(f"some jobs may be missing: {failure}")
-        return names.named(newest_first(list(found.values()))[:limit])
+        return names.named(newest_first(found.values())[:limit])
 
-    def find(self, wanted: str, *, with_timeline: bool = False) -> Document:
+    def find(self, wanted: str, *, with_timeline: bool = False) -> JobReport:
         entry = names.choose(self._all_entries, wanted, self.description)
         try:
-            job, problem = self._source_of[entry["record_id"]].record(entry["record_id"], with_timeline=with_timeline)
+            job, problem = self._source_of[entry.record_id].record(entry.record_id, with_timeline=with_timeline)
         except HistoryError as error:
             job, problem = None, str(error)
         if job is None:
-            raise click.ClickException(problem or f"job {entry['name']} is no longer {self.description}")
-        return job | {"name": entry["name"]}
+            raise click.ClickException(problem or f"job {entry.name} is no longer {self.description}")
+        return structs.replace(job, name=entry.name)
 
     def runs_of(self, job_id: str) -> int:
-        return sum(entry.get("job_id") == job_id for entry in self._all_entries)
+        return sum(entry.job_id == job_id for entry in self._all_entries)
 
     @functools.cached_property
-    def _all_entries(self) -> list[Document]:
+    def _all_entries(self) -> list[JobEntry]:
         return self.entries()
 
     @functools.cached_property

@@ -1,17 +1,17 @@
 """Finds the records of jobs that have just run, since only a record has a timeline."""
 
 from rankmem_cli.past.sources import Source
-from rankmem_collector.history.records import Document
+from rankmem_core.report.job import JobReport
 
 
-def with_timelines(jobs: list[Document], source: Source) -> list[Document]:
+def with_timelines(jobs: list[JobReport], source: Source) -> list[JobReport]:
     entries, _ = source.entries(None)
 
-    def completed(job: Document) -> Document:
+    def completed(job: JobReport) -> JobReport:
         # Newest first. A record begins before its job does if the collector was restarted in between.
         for entry in entries:
-            if entry["job_id"] == job["job_id"] and (entry["started_at"] or 0) <= job["started_at"]:
-                return source.record(entry["record_id"], with_timeline=True)[0] or job
+            if entry.job_id == job.job_id and (entry.started_at or 0) <= (job.started_at or 0):
+                return source.record(entry.record_id, with_timeline=True)[0] or job
         return job
 
     return list(map(completed, jobs))

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rankmem_cli.top.feed import Listed, Snapshot
-from rankmem_collector.history.records import Document
-from rankmem_collector.web.views import job_view
+from rankmem_core.report.views import RankView, job_view
 
 
 class Cursor:
@@ -64,25 +63,24 @@ class Browser:
 
     def jobs(self) -> list[Listed]:
         def words(each: Listed) -> set[object]:
-            nodes = {rank.get("node") for rank in each.job.get("ranks") or ()}
-            return {each.row["job_id"], each.row["user"], each.row["program"], *nodes}
+            nodes = {rank.node for rank in each.job.ranks}
+            return {each.row.job_id, each.row.user, each.row.program, *nodes}
 
         jobs = [each for each in self.snapshot.jobs if not self.job_search or _has(self.job_search, words(each))]
         self.job_cursor.follow([each.key for each in jobs])
         return jobs
 
-    def ranks(self) -> list[Document]:
-        """Those at risk and then the fullest, unless they are wanted by number."""
-        view, wanted = self.view or {}, self.rank_search
-        ranks: list[Document] = view.get("ranks", [])
-        if not self.is_by_rank and ranks:
-            places = {number: place for place, number in enumerate(view["fullest_first"])}
-            blamed = view["verdict"]["rank"]
-            ranks = sorted(ranks, key=lambda rank: (rank.get("rank") != blamed, _eta(rank), places[rank.get("rank")]))
+    def ranks(self) -> list[RankView]:
+        """Those at risk and then the tightest, unless they are wanted by number."""
+        view, wanted = self.view, self.rank_search
+        ranks = view.ranks if view else []
+        if view and not self.is_by_rank:
+            places = {number: place for place, number in enumerate(view.tightest_first)}
+            ranks = sorted(ranks, key=lambda rank: (rank.rank != view.verdict.rank, _eta(rank), places[rank.rank]))
         if wanted:
             is_number = wanted.isdecimal()
-            ranks = [r for r in ranks if (str(r.get("rank")) == wanted if is_number else _has(wanted, {r.get("node")}))]
-        self.rank_cursor.follow([rank.get("rank") for rank in ranks])
+            ranks = [r for r in ranks if (str(r.rank) == wanted if is_number else _has(wanted, {r.node}))]
+        self.rank_cursor.follow([rank.rank for rank in ranks])
         return ranks
 
     def press(self, key: str) -> None:
@@ -144,8 +142,8 @@ class Browser:
             self.job_search = text
 
 
-def _eta(rank: Document) -> float:
-    eta_seconds = rank.get("eta_seconds") if rank.get("state") == "live" else None
+def _eta(rank: RankView) -> float:
+    eta_seconds = rank.eta_seconds if rank.state == "live" else None
     return math.inf if eta_seconds is None else eta_seconds
 
 

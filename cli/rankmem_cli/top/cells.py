@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.web.stacks import PARTS
+from rankmem_core.report.stack import PARTS
 from rankmem_core.wording import duration, size
 
 LEVEL_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "unknown": "dim", "ok": "green"}
@@ -33,12 +33,12 @@ class Column:
     is_figure: bool = False
 
 
-def said(value: object, style: str = "") -> Text:
+def plain_cell(value: object, style: str = "") -> Text:
     return Text("-" if value is None else printable(str(value)), style)
 
 
-def sized(size_bytes: int | None) -> Text:
-    return said(None if size_bytes is None else size(size_bytes))
+def size_cell(size_bytes: int | None) -> Text:
+    return plain_cell(None if size_bytes is None else size(size_bytes))
 
 
 def time_left(eta_seconds: float | None, level: str | None) -> Text:
@@ -46,7 +46,7 @@ def time_left(eta_seconds: float | None, level: str | None) -> Text:
 
 
 def badge(level: str, label: str) -> Text:
-    return said(f"{_SIGNS.get(level, '?')} {label}", LEVEL_STYLES.get(level, ""))
+    return plain_cell(f"{_SIGNS.get(level, '?')} {label}", LEVEL_STYLES.get(level, ""))
 
 
 def bar(stack: Mapping[str, int], width: int, whole_bytes: int | None = None) -> Text:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from rankmem_collector.history.database import HistoryError
-from rankmem_collector.history.records import Document
-from rankmem_collector.web.verdicts import by_risk
-from rankmem_collector.web.views import job_row
+from rankmem_core.report.entry import entry_of
+from rankmem_core.report.job import JobReport
+from rankmem_core.report.views import JobRow, by_risk, job_row
 from rankmem_proto.address import SetupError
 
 REFRESH_SECONDS = 1.0
@@ -18,12 +18,12 @@ REST_FOR_COSTS = 4  # a slow answer is followed by a pause this many times as lo
 
 @dataclass(frozen=True)
 class Listed:
-    row: Document
-    job: Document
+    row: JobRow
+    job: JobReport
 
     @property
     def key(self) -> str:
-        return str(self.row["record_id"])
+        return self.row.record_id
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,14 @@ class Snapshot:
     trouble: str = ""  # why there is none newer
 
 
-def snapshot_of(jobs: list[Document], kept: list[Listed] | None = None) -> Snapshot:
+def snapshot_of(jobs: list[JobReport], kept: list[Listed] | None = None) -> Snapshot:
     now = time.time()
     fresh = [
-        Listed(job_row(job, f"{job.get('job_id')} {job.get('started_at')}", job.get("as_of") or now), job)
-        for job in jobs
+        Listed(job_row(entry_of(job, f"{job.job_id} {job.started_at}", job.as_of or now), job), job) for job in jobs
     ]
 
     def order(each: Listed) -> tuple[object, ...]:
-        has_just_died = each.row["outcome"] == "oom" and now - (each.row["ended_at"] or 0) < FRESH_OOM_SECONDS
+        has_just_died = each.row.outcome == "oom" and now - (each.row.ended_at or 0) < FRESH_OOM_SECONDS
         return not has_just_died, by_risk(each.row)
 
     return Snapshot(sorted([*fresh, *(kept or ())], key=order), now)
@@ -50,7 +49,7 @@ def snapshot_of(jobs: list[Document], kept: list[Listed] | None = None) -> Snaps
 class Feed:
     """`fetch` takes a job id, or "" for all jobs."""
 
-    def __init__(self, fetch: Callable[[str], list[Document]], first: Snapshot) -> None:
+    def __init__(self, fetch: Callable[[str], list[JobReport]], first: Snapshot) -> None:
         self._fetch, self._snapshot = fetch, first
         self._job_id = ""
         self._woken = threading.Event()
@@ -59,7 +58,7 @@ class Feed:
 
     def latest(self) -> Snapshot:
         if self._fault:
-            raise self._fault  # here, where the terminal is given back first
+            raise self._fault  # on the main thread, which restores the terminal first
         return self._snapshot
 
     def narrow(self, job_id: str) -> None:
@@ -73,7 +72,7 @@ class Feed:
             self._woken.clear()
             job_id, rest_seconds, began = self._job_id, 0.0, time.monotonic()
             try:
-                kept = [each for each in self._snapshot.jobs if job_id and each.row["job_id"] != job_id]
+                kept = [each for each in self._snapshot.jobs if job_id and each.row.job_id != job_id]
                 self._snapshot = snapshot_of(self._fetch(job_id), kept)
                 rest_seconds = REST_FOR_COSTS * (time.monotonic() - began)
             except (SetupError, HistoryError) as error:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from rankmem_cli.top.browsing import Browser, Cursor
-from rankmem_cli.top.cells import LEVEL_STYLES, badge, legend, said, titles, wrapped
+from rankmem_cli.top.cells import LEVEL_STYLES, badge, legend, plain_cell, titles, wrapped
 from rankmem_cli.top.feed import Listed
 from rankmem_cli.top.tables import JobTable, RankTable
-from rankmem_collector.history.records import Document
-from rankmem_collector.web.verdicts import LEVELS, firing_alerts
+from rankmem_core.report.job import JobReport, ReportedAlert
+from rankmem_core.report.verdict import Verdict, firing_alerts
+from rankmem_core.report.views import RankView
 from rankmem_core.wording import count, duration, size
 
 SHORT = 16  # a screen with fewer lines has only its table
@@ -36,7 +37,7 @@ def screen(browser: Browser, where: str, width: int, height: int) -> list[Text]:
         draw = lambda index: Text("›" if index == cursor.index else " ") + alerts[index]  # noqa: E731
     else:
         ranks, cursor, rank_table = browser.ranks(), browser.rank_cursor, RankTable(view, width)
-        head += [*_verdict(view["verdict"], width, 3 if is_roomy else 1), titles(rank_table.columns)]
+        head += [*_verdict(view.verdict, width, 3 if is_roomy else 1), titles(rank_table.columns)]
         about = [_about_rank(ranks[cursor.index])] if ranks else []
         foot = [_rule(width), *about, *_firing(view), legend()] if is_roomy else []
         order = "fullest first" if browser.is_by_rank else "by number"
@@ -55,7 +56,7 @@ def printout(browser: Browser, where: str, width: int) -> Iterator[Text]:
     yield from _heading(browser, where, None)
     if view := browser.view:
         rank_table = RankTable(view, width, whole_names=True)
-        yield from (*_verdict(view["verdict"], width, None), titles(rank_table.columns))
+        yield from (*_verdict(view.verdict, width, None), titles(rank_table.columns))
         yield from map(rank_table.line, browser.ranks())
         yield from (legend(), *_alerts_in_full(view, width))
     elif rows := [each.row for each in browser.jobs()]:
@@ -69,15 +70,15 @@ def _heading(browser: Browser, where: str, width: int | None) -> list[Text]:
     snapshot, opened = browser.snapshot, browser.opened
     if opened:
         row = opened.row
-        facts = (row["program"], row["user"], count(row["rank_count"], "rank"), row["steps"] and f"step {row['steps']}")
-        title, remark = said(row["job_id"], "bold"), ", ".join(filter(None, facts))
+        facts = (row.program, row.user, count(row.rank_count, "rank"), f"step {row.steps}" if row.steps else None)
+        title, remark = plain_cell(row.job_id, "bold"), ", ".join(filter(None, facts))
     else:
-        live = [each.row["verdict"]["level"] for each in snapshot.jobs if each.row["outcome"] == "running"]
+        live = [each.row.verdict.level for each in snapshot.jobs if each.row.outcome == "running"]
         urgent = sum(level in ("critical", "warning") for level in live)
         tally = f"{count(len(live), 'job')} running, {urgent or 'none'} need{'s' * (urgent < 2)} attention"
         title, remark = Text(tally if live else "rankmem top", "bold"), where
-    lines = [Text.assemble(title, "  ", said(remark, "dim"))]
-    age = time.time() - (opened.row["as_of"] if opened else snapshot.at or time.time())
+    lines = [Text.assemble(title, "  ", plain_cell(remark, "dim"))]
+    age = time.time() - (opened.row.as_of if opened else snapshot.at or time.time())
     since = f"These figures are {duration(age)} old." if snapshot.at else ""
     if snapshot.trouble:
         warning = f"Trying again: {snapshot.trouble}. {since}"
@@ -98,60 +99,57 @@ def _no_jobs(browser: Browser, width: int) -> list[Text]:
     return [Text(), *wrapped(advice, width)]
 
 
-def _verdict(verdict: Document, width: int, most: int | None) -> list[Text]:
-    lead = badge(verdict["level"], f"{verdict['label']}:")
-    lines = wrapped(f"{lead.plain} {verdict['sentence']} {verdict['detail']}", width, most)
-    lines[0].stylize(LEVEL_STYLES[verdict["level"]], 0, len(lead))
+def _verdict(verdict: Verdict, width: int, most: int | None) -> list[Text]:
+    lead = badge(verdict.level, f"{verdict.label}:")
+    lines = wrapped(f"{lead.plain} {verdict.sentence} {verdict.detail}", width, most)
+    lines[0].stylize(LEVEL_STYLES[verdict.level], 0, len(lead))
     return lines
 
 
 def _about_job(job: Listed, width: int) -> list[Text]:
-    verdict = job.row["verdict"]
-    return _padded(wrapped(f"{job.row['job_id']}: {verdict['sentence']} {verdict['detail']}", width, 3), 3)
+    verdict = job.row.verdict
+    return _padded(wrapped(f"{job.row.job_id}: {verdict.sentence} {verdict.detail}", width, 3), 3)
 
 
-def _about_rank(rank: Document) -> Text:
+def _about_rank(rank: RankView) -> Text:
     sizes = {"weights": "weights_bytes", "optimizer": "optimizer_bytes"}
     facts = [
-        rank.get("node"),
-        rank.get("pid") and f"PID {rank['pid']}",
-        rank.get("state") == "live" and rank.get("risk_cause") and f"cause: {rank['risk_cause']}",
-        *(f"{title} {size(rank['stack'][key])}" for title, key in sizes.items() if key in rank["stack"]),
-        rank.get("host_bytes") and f"RAM {size(rank['host_bytes'])}",
+        rank.node,
+        rank.pid and f"PID {rank.pid}",
+        rank.state == "live" and rank.risk_cause and f"cause: {rank.risk_cause}",
+        *(f"{title} {size(rank.stack[key])}" for title, key in sizes.items() if key in rank.stack),
+        rank.host_bytes and f"RAM {size(rank.host_bytes)}",
     ]
-    return said(", ".join(str(fact) for fact in facts if fact))
+    return plain_cell(", ".join(str(fact) for fact in facts if fact))
 
 
-def _firing(job: Document) -> list[Text]:
-    def loudness(alert: Document) -> int:
-        return LEVELS.index(alert["severity"]) if alert.get("severity") in LEVELS else len(LEVELS)
-
+def _firing(job: JobReport) -> list[Text]:
     return [
-        Text.assemble(_named(alert), " ", said(alert.get("latest_summary")))
-        for alert in sorted(firing_alerts(job), key=loudness)[:FIRING_SHOWN]
+        Text.assemble(_named(alert), " ", plain_cell(alert.latest_summary))
+        for alert in firing_alerts(job)[:FIRING_SHOWN]
     ]
 
 
-def _alerts_in_full(job: Document, width: int) -> Iterator[Text]:
-    for alert in reversed(job.get("alerts") or ()):
-        is_firing = alert.get("resolved_at") is None
-        after = duration(max(0, (alert.get("fired_at") or 0) - (job.get("started_at") or 0)))
-        facts = f" {alert.get('severity')}, after {after}, {'firing' if is_firing else 'over'}"
-        yield Text.assemble(_named(alert), said(facts, "dim"))
-        summary = alert.get("latest_summary" if is_firing else "summary") or ""
+def _alerts_in_full(job: JobReport, width: int) -> Iterator[Text]:
+    for alert in reversed(job.alerts):
+        is_firing = alert.resolved_at is None
+        after = duration(job.seconds_until(alert.fired_at))
+        facts = f" {alert.severity}, after {after}, {'firing' if is_firing else 'over'}"
+        yield Text.assemble(_named(alert), plain_cell(facts, "dim"))
+        summary = alert.latest_summary if is_firing else alert.summary
         yield from (Text("  ") + each for each in wrapped(summary, width - 2))
 
 
-def _named(alert: Document) -> Text:
-    return badge(alert.get("severity", ""), alert.get("name", ""))
+def _named(alert: ReportedAlert) -> Text:
+    return badge(alert.severity, alert.name)
 
 
 def _last_line(browser: Browser, keys: str, cursor: Cursor, total: int, width: int) -> Text:
     if browser.is_typing:
         what = "a rank's number or a node" if browser.opened else "a job, user, program or node"
-        left = said(f"Find {what}: {browser.search}_")
+        left = plain_cell(f"Find {what}: {browser.search}_")
     else:
-        left = said(f"Only '{browser.search}'; Esc shows all" if browser.search else keys, "dim")
+        left = plain_cell(f"Only '{browser.search}'; Esc shows all" if browser.search else keys, "dim")
     place = f"{cursor.index + 1}/{total}" if total else ""
     left.truncate(max(1, width - len(place) - 1), overflow="ellipsis", pad=True)
     return Text.assemble(left, " ", (place, "dim"))

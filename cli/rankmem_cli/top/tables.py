@@ -5,48 +5,48 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from rankmem_cli.top.cells import LEVEL_STYLES, Column, badge, bar, line, said, sized, time_left
-from rankmem_collector.history.outcomes import last_status, unknown_ooms
-from rankmem_collector.history.records import Document
+from rankmem_cli.top.cells import LEVEL_STYLES, Column, badge, bar, line, plain_cell, size_cell, time_left
+from rankmem_core.report.outcome import unknown_ooms
+from rankmem_core.report.views import JobRow, JobView, RankView
 
 NARROW, LEAST_BAR, MOST_BAR = 76, 6, 80
 
 
 class JobTable:
-    def __init__(self, rows: Sequence[Document], width: int, *, whole_names: bool = False) -> None:
+    def __init__(self, rows: Sequence[JobRow], width: int, *, whole_names: bool = False) -> None:
         is_narrow = width < NARROW
-        user = 0 if is_narrow else _widest((row["user"] for row in rows), "user", width // 10)
-        name = _widest((row["job_id"] for row in rows), "job", None if whole_names else max(width // 4, width - 70))
-        state = max(16, 2 + _widest((row["verdict"]["label"] for row in rows), "state", 16))
+        user = 0 if is_narrow else _widest((row.user for row in rows), "user", width // 10)
+        name = _widest((row.job_id for row in rows), "job", None if whole_names else max(width // 4, width - 70))
+        state = max(16, 2 + _widest((row.verdict.label for row in rows), "state", 16))
         before = [Column("state", state), Column("job", name), Column("user", user), Column("ranks", 5, True)]
         self.columns = _around_bar(
             before, "fullest card", [Column("headroom", 9, True), Column("OOM in", 7, True)], width
         )
 
-    def line(self, row: Document, *, is_chosen: bool = False) -> Text:
-        verdict = row["verdict"]
+    def line(self, row: JobRow, *, is_chosen: bool = False) -> Text:
+        verdict = row.verdict
         cells = [
-            badge(verdict["level"], verdict["label"]),
-            *map(said, (row["job_id"], row["user"], row["rank_count"])),
-            bar(row["stack"], self.columns[4].width),
-            sized(row["headroom_bytes"]),
-            time_left(verdict["eta_seconds"], verdict["level"]),
+            badge(verdict.level, verdict.label),
+            *map(plain_cell, (row.job_id, row.user, row.rank_count)),
+            bar(row.stack, self.columns[4].width),
+            size_cell(row.headroom_bytes),
+            time_left(verdict.eta_seconds, verdict.level),
         ]
         return line(self.columns, cells, is_chosen=is_chosen)
 
 
 class RankTable:
-    def __init__(self, job: Document, width: int, *, whole_names: bool = False) -> None:
-        ranks = job["ranks"]
-        self._whole_bytes = max((sum(rank["stack"].values()) for rank in ranks), default=0)
-        self._ran_out = {oom.get("rank") for oom in job.get("ooms") or () if oom.get("fatal")}
-        self._had_oom = {oom.get("rank") for oom in unknown_ooms(job)}
-        self._stuck = set(job["stuck_ranks"])
-        self._is_running = job["outcome"] == "running"
-        node = _widest((rank.get("node") for rank in ranks), "node", None if whole_names else width // 6)
+    def __init__(self, job: JobView, width: int, *, whole_names: bool = False) -> None:
+        ranks = job.ranks
+        self._whole_bytes = max((sum(rank.stack.values()) for rank in ranks), default=0)
+        self._ran_out = {oom.rank for oom in job.ooms if oom.fatal}
+        self._had_oom = {oom.rank for oom in unknown_ooms(job)}
+        self._stuck = set(job.stuck_ranks)
+        self._is_running = job.outcome == "running"
+        node = _widest((rank.node for rank in ranks), "node", None if whole_names else width // 6)
         before = [
-            Column("rank", _widest((rank.get("rank") for rank in ranks), "rank", None), True),
-            Column("stage", 5 if any(rank.get("pp_stage") is not None for rank in ranks) else 0, True),
+            Column("rank", _widest((rank.rank for rank in ranks), "rank", None), True),
+            Column("stage", 5 if any(rank.pp_stage is not None for rank in ranks) else 0, True),
             Column("node", 0 if width < NARROW else node),
             Column("GPU", 3 if self._whole_bytes else 0, True),
         ]
@@ -54,28 +54,28 @@ class RankTable:
         after = [Column("peak", 9, True), Column(last, 9, True), Column("OOM in", 7, True)]
         self.columns = _around_bar(before, "card at its peak", after, width)
 
-    def line(self, rank: Document, *, is_chosen: bool = False) -> Text:
+    def line(self, rank: RankView, *, is_chosen: bool = False) -> Text:
         cells = [
-            *map(said, (rank.get("rank"), rank.get("pp_stage"))),
-            _ending_of(said(rank.get("node")), self.columns[2].width),
-            said(rank.get("gpu_index")),
-            bar(rank["stack"], self.columns[4].width, self._whole_bytes),
-            sized(rank["need_bytes"]),
-            sized(rank.get("headroom_bytes" if self._whole_bytes else "host_bytes")),
+            *map(plain_cell, (rank.rank, rank.pp_stage)),
+            _ending_of(plain_cell(rank.node), self.columns[2].width),
+            plain_cell(rank.gpu_index),
+            bar(rank.stack, self.columns[4].width, self._whole_bytes),
+            size_cell(rank.need_bytes),
+            size_cell(rank.headroom_bytes if self._whole_bytes else rank.host_bytes),
             self._fate(rank),
         ]
         return line(self.columns, cells, is_chosen=is_chosen)
 
-    def _fate(self, rank: Document) -> Text:
-        if rank.get("rank") in self._stuck:
+    def _fate(self, rank: RankView) -> Text:
+        if rank.rank in self._stuck:
             return Text("stuck", LEVEL_STYLES["critical"])
-        if rank.get("state") == "live":
-            return time_left(rank.get("eta_seconds") if self._is_running else None, rank.get("risk_severity"))
-        if rank.get("rank") in self._ran_out and last_status(rank) != 0:
+        if rank.state == "live":
+            return time_left(rank.eta_seconds if self._is_running else None, rank.risk_severity)
+        if rank.rank in self._ran_out and rank.final_status != 0:
             return Text("ran out", LEVEL_STYLES["critical"])
-        if rank.get("rank") in self._had_oom and last_status(rank) != 0:
+        if rank.rank in self._had_oom and rank.final_status != 0:
             return Text("had OOM", LEVEL_STYLES["unknown"])
-        return said(rank.get("state"), "dim")
+        return plain_cell(rank.state, "dim")
 
 
 def _widest(values: Iterable[object], title: str, most: int | None) -> int:

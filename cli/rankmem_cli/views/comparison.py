@@ -6,10 +6,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rankmem_cli.past.comparison import PARTS
+from rankmem_cli.past.comparison import PARTS, Comparison, Figures, Pair, RankPair, SettingPair, Side
 from rankmem_cli.views.summary import ranks_seen
 from rankmem_cli.views.tables import table, text
-from rankmem_collector.history.records import Document
 from rankmem_core.wording import MIB, count, size
 
 ROW_LIMIT = 16
@@ -37,72 +36,78 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def comparison_view(comparison: Document) -> Iterator[RenderableType]:
-    a, b = comparison["a"], comparison["b"]
+def comparison_view(comparison: Comparison) -> Iterator[RenderableType]:
+    a, b = comparison.a, comparison.b
     yield from (text(f"{label}: {_heading(job)}", "bold") for label, job in (("A", a), ("B", b)))
     yield from map(text, _remarks(comparison))
-    several = len(comparison["ranks"]) > 1
-    yield from _figures("fullest rank" if several else "", comparison["fullest"])
+    several = len(comparison.ranks) > 1
+    yield from _figures("fullest rank" if several else "", comparison.tightest)
     if several:
-        yield from _figures("sum of all ranks", comparison["total"])
-        yield from _ranks(comparison["ranks"])
+        yield from _figures("sum of all ranks", comparison.total)
+        yield from _ranks(comparison.ranks)
     yield ""
-    yield from _settings(comparison["settings"])
+    yield from _settings(comparison.settings)
 
 
-def _heading(job: Document) -> str:
+def _heading(job: Side) -> str:
     facts = [
-        job["name"] or job["job_id"],
-        job["program"],
-        ranks_seen(job["rank_count"], job["world_size"]),
-        job["steps"] and count(job["steps"], "step"),
-        f"ran out of memory ({job['oom_cause']})" if job["oom_cause"] else job["outcome"],
+        job.name,
+        job.program,
+        ranks_seen(job.rank_count, job.world_size),
+        job.steps and count(job.steps, "step"),
+        f"ran out of memory ({job.oom_cause})" if job.oom_cause else job.outcome,
     ]
     return ", ".join(str(fact) for fact in facts if fact)
 
 
-def _remarks(comparison: Document) -> Iterator[str]:
-    fullest = comparison["fullest"]
-    change = fullest["change"] or {}
-    if (gap := change.get(_PEAK)) is not None:
-        whose = [f"{side.upper()}'s rank {comparison[side]['fullest_rank']}" for side in "ab"]
-        a, b = whose if len(comparison["ranks"]) > 1 else "AB"
-        share = f" ({abs(gap) / fullest['a'][_PEAK]:.0%})" if fullest["a"][_PEAK] else ""
+def _remarks(comparison: Comparison) -> Iterator[str]:
+    tightest = comparison.tightest
+    change, of_a = tightest.change or Figures(), tightest.a or Figures()
+    if (gap := change.peak_allocated_bytes) is not None:
+        whose = f"A's rank {comparison.a.tightest_rank}", f"B's rank {comparison.b.tightest_rank}"
+        a, b = whose if len(comparison.ranks) > 1 else ("A", "B")
+        share = f" ({abs(gap) / of_a.peak_allocated_bytes:.0%})" if of_a.peak_allocated_bytes else ""
         how = f"{size(abs(gap))}{share} {'higher' if gap > 0 else 'lower'} than" if abs(gap) >= MIB else "as high as"
-        part = max(PARTS, key=lambda key: abs(change[key] or 0))
-        why = f"; the largest change is in {_ROWS[part][0]}" if abs(change[part] or 0) >= MIB else ""
+        part = max(PARTS, key=lambda key: abs(getattr(change, key) or 0))
+        why = f"; the largest change is in {_ROWS[part][0]}" if abs(getattr(change, part) or 0) >= MIB else ""
         yield f"{b} peaks {how} {a}{why}."
-    for side in "ab":
-        if comparison[side]["oom_cause"]:
-            yield f"{side.upper()} ran out, so it may need more than its figures show."
-        if all((fullest[side] or {}).get(key) is None for key in PARTS):
-            yield f"{side.upper()} has no split into weights, gradients and the rest."
+    for label, side, figures in (("A", comparison.a, of_a), ("B", comparison.b, tightest.b or Figures())):
+        if side.oom_cause:
+            yield f"{label} ran out, so it may need more than its figures show."
+        if all(getattr(figures, key) is None for key in PARTS):
+            yield f"{label} has no split into weights, gradients and the rest."
 
 
-def _cells(pair: Document, key: str) -> list[str | None]:
+def _values(pair: Pair, key: str) -> list[float | None]:
+    """A's, B's and the change."""
+    return [getattr(figures, key) if figures else None for figures in (pair.a, pair.b, pair.change)]
+
+
+def _cells(pair: Pair, key: str) -> list[str | None]:
     form = _ROWS[key][1]
-    a, b, change = ((pair[side] or {}).get(key) for side in ("a", "b", "change"))
+    a, b, change = _values(pair, key)
     signed = None if change is None else f"{'+' if change > 0 else '-'}{form(abs(change))}" if change else "0"
     return [None if a is None else form(a), None if b is None else form(b), signed]
 
 
-def _figures(title: str, pair: Document) -> Iterator[RenderableType]:
+def _figures(title: str, pair: Pair) -> Iterator[RenderableType]:
     rows = [(name, *cells) for key, (name, _) in _ROWS.items() if any(cells := _cells(pair, key))]
     if rows:
         yield ""
         yield table([title, "A", "B", "change"], rows)
 
 
-def _ranks(ranks: list[Document]) -> Iterator[RenderableType]:
-    def interest(rank: Document) -> tuple[int, int]:
-        return abs((rank["change"] or {}).get(_PEAK) or 0), max((rank[side] or {}).get(_PEAK) or 0 for side in "ab")
+def _ranks(ranks: list[RankPair]) -> Iterator[RenderableType]:
+    def interest(rank: RankPair) -> tuple[float, float]:
+        a, b, change = (value or 0 for value in _values(rank, _PEAK))
+        return abs(change), max(a, b)
 
-    shown = sorted(sorted(ranks, key=interest, reverse=True)[:ROW_LIMIT], key=lambda rank: rank["rank"])
+    shown = sorted(sorted(ranks, key=interest, reverse=True)[:ROW_LIMIT], key=lambda rank: rank.rank)
     yield ""
     keys = (_PEAK, "headroom_bytes")
-    rows = [(rank["rank"], *(cell for key in keys for cell in _cells(rank, key))) for rank in shown]
+    rows = [(rank.rank, *(cell for key in keys for cell in _cells(rank, key))) for rank in shown]
     yield table(["rank", "peak A", "peak B", "change", "headroom A", "headroom B", "change"], rows, words=0)
-    changes = [(rank["rank"], *cells) for rank in shown if any(cells := [_cells(rank, key)[2] for key in PARTS])]
+    changes = [(rank.rank, *cells) for rank in shown if any(cells := [_cells(rank, key)[2] for key in PARTS])]
     if changes:
         yield ""
         yield table(["change on rank", *_PART_NAMES.values()], changes, words=0)
@@ -110,12 +115,12 @@ def _ranks(ranks: list[Document]) -> Iterator[RenderableType]:
         yield text(f"These are the {len(shown)} ranks that changed most; --json has all {len(ranks)}.")
 
 
-def _settings(settings: Document | None) -> Iterator[RenderableType]:
+def _settings(settings: dict[str, SettingPair] | None) -> Iterator[RenderableType]:
     def plain(value: object) -> object:
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     if settings:
-        rows = ((name, plain(values["a"]), plain(values["b"])) for name, values in settings.items())
+        rows = ((name, plain(values.a), plain(values.b)) for name, values in settings.items())
         yield table(["settings that differ", "A", "B"], rows, words=3)
     else:
         yield text("Settings are not known for both." if settings is None else "Their settings are the same.")

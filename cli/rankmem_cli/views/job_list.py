@@ -7,24 +7,24 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankmem_cli.views.tables import size_or_none, table, text
-from rankmem_collector.history.records import Document
+from rankmem_core.report.entry import JobEntry
 from rankmem_core.wording import duration
 
 _STYLES = {"running": "cyan", "oom": "bold red", "failed": "red"}
 
 
-def job_list(entries: Sequence[Document], *, has_more: bool) -> Iterator[RenderableType]:
-    users = ["user"] if len({entry.get("user") for entry in entries}) > 1 else []
+def job_list(entries: Sequence[JobEntry], *, has_more: bool) -> Iterator[RenderableType]:
+    users = ["user"] if len({entry.user for entry in entries}) > 1 else []
     rows = (
         (
-            entry["name"],
-            *(entry.get(key) for key in users),
+            entry.name,
+            *(entry.user for _ in users),
             _outcome(entry),
-            local_time(entry.get("started_at")),
-            _length(entry),
-            entry.get("rank_count"),
-            size_or_none(entry.get("peak_allocated_bytes")),
-            size_or_none(entry.get("headroom_bytes")),
+            local_time(entry.started_at),
+            duration(entry.seconds_until(entry.ended_at or entry.as_of)),
+            entry.rank_count,
+            size_or_none(entry.peak_allocated_bytes),
+            size_or_none(entry.headroom_bytes),
         )
         for entry in entries
     )
@@ -40,23 +40,18 @@ def local_time(at: float | None) -> str | None:
         return None
 
 
-def _outcome(entry: Document) -> Text:
-    outcome, cause = entry.get("outcome") or "unknown", entry.get("oom_cause")
+def _outcome(entry: JobEntry) -> Text:
+    outcome, cause = entry.outcome, entry.oom_cause
     words = f"OOM: {cause}" if outcome == "oom" else outcome
-    if entry.get("stuck_rank") is not None:
+    if entry.stuck_rank is not None:
         return text(f"{words}, stuck in an OOM", _STYLES["oom"])
-    has_unknown_oom = entry.get("unknown_oom_rank") is not None
+    has_unknown_oom = entry.unknown_oom_rank is not None
     if outcome == "ended":
         words += ", exit status unknown"
     if has_unknown_oom and outcome == "failed":
         words += ", had an OOM of unknown outcome"
     elif (cause or has_unknown_oom) and outcome != "oom":
         words += ", had an OOM"
-    elif outcome != "oom" and entry.get("worst_severity") in ("warning", "critical"):
+    elif outcome != "oom" and entry.worst_severity in ("warning", "critical"):
         words += ", warned"
     return text(words, _STYLES.get(outcome, ""))
-
-
-def _length(entry: Document) -> str | None:
-    started_at, until = entry.get("started_at"), entry.get("ended_at") or entry.get("as_of")
-    return duration(max(0, until - started_at)) if started_at is not None and until is not None else None

@@ -9,44 +9,44 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_collector.history.outcomes import stuck_ooms, unknown_ooms
-from rankmem_collector.history.records import Document
-from rankmem_collector.web.stacks import PARTS
-from rankmem_collector.web.verdicts import END_UNKNOWN, STILL_ALIVE
+from rankmem_core.report.job import NO_SETTINGS, JobReport, ReportedOom, ReportedSettings, Sizes
+from rankmem_core.report.outcome import first_fatal_oom, stuck_ooms, unknown_ooms
+from rankmem_core.report.stack import PARTS
+from rankmem_core.report.verdict import END_UNKNOWN, STILL_ALIVE
 from rankmem_core.wording import count, lower_first, size, upper_first
 
 BAR_WIDTH = 40
 RANGES_LIMIT = 12
 
 
-def post_mortem(job: Document) -> Iterator[RenderableType]:
-    firsts = [oom for oom in job["ooms"] if oom.get("first")]
-    oom = next(iter([*(oom for oom in firsts if oom["fatal"]), *firsts, *unknown_ooms(job)]), None)
+def post_mortem(job: JobReport) -> Iterator[RenderableType]:
+    firsts = [oom for oom in job.ooms if oom.first]
+    oom = first_fatal_oom(job) or next(iter(firsts or unknown_ooms(job)), None)
     if oom is None:
         return
     yield Text()
-    if firsts:
-        yield _text(f"First to fail: {oom['headline']}.", "bold red")
+    if oom.outcome != "unknown":
+        yield _text(f"First to fail: {oom.headline}.", "bold red")
     else:
-        yield _text(f"{upper_first(oom['headline'])}.", "bold yellow")
+        yield _text(f"{upper_first(oom.headline)}.", "bold yellow")
     yield from _indented(_fates(oom, job))
     yield from _indented(_circumstances(oom, len(firsts)))
-    yield _text(f"Why ({oom['cause']}): {oom['summary']}", "bold")
-    yield from _indented(oom["evidence"])
-    if oom["needed_bytes"]:
-        yield from _indented([f"It needed at least {size(oom['needed_bytes'])} more."])
-    yield from _indented(f"Not known: {lower_first(unknown)}" for unknown in oom["unknowns"])
-    if oom["account"]:
-        yield _text(f"The card's {size(oom['card_bytes'])} at that moment:", "bold")
-        yield Padding.indent(_account(oom), 2)
-    if oom["settings"]:
+    yield _text(f"Why ({oom.cause}): {oom.summary}", "bold")
+    yield from _indented(oom.evidence)
+    if oom.needed_bytes:
+        yield from _indented([f"It needed at least {size(oom.needed_bytes)} more."])
+    yield from _indented(f"Not known: {lower_first(unknown)}" for unknown in oom.unknowns)
+    if oom.breakdown:
+        yield _text(f"The card's {size(sum(oom.breakdown.values()))} at that moment:", "bold")
+        yield Padding.indent(_breakdown(oom.breakdown, oom.largest_free_bytes), 2)
+    if oom.settings != NO_SETTINGS:
         yield _text("Settings in effect:", "bold")
-        yield from _indented([", ".join(_settings(oom["settings"]))])
+        yield from _indented([", ".join(_settings(oom.settings))])
     yield _text("What to change:", "bold")
     steps = Table.grid(padding=(0, 1))
     steps.add_column(no_wrap=True)
     steps.add_column(overflow="fold")
-    for number, advice in enumerate(oom["advice"], 1):
+    for number, advice in enumerate(oom.advice, 1):
         steps.add_row(f"{number}.", _text(advice))
     yield Padding.indent(steps, 2)
 
@@ -59,28 +59,28 @@ def _indented(lines: Iterable[str]) -> Iterator[RenderableType]:
     return (Padding.indent(_text(line), 2) for line in lines)
 
 
-def _fates(oom: Document, job: Document) -> Iterator[str]:
+def _fates(oom: ReportedOom, job: JobReport) -> Iterator[str]:
     """What became of the processes that are not known to have died of their OOMs."""
     stuck, unknown = stuck_ooms(job), unknown_ooms(job)
     if oom in stuck or oom in unknown:
-        yield STILL_ALIVE if oom["fatal"] else END_UNKNOWN
-    if ranks := sorted({other["rank"] for other in stuck if other is not oom}):
+        yield STILL_ALIVE if oom.fatal else END_UNKNOWN
+    if ranks := sorted({other.rank for other in stuck if other is not oom}):
         yield f"Still alive, and stuck in an OOM: {lower_first(_ranks(ranks))}."
-    if ranks := sorted({other["rank"] for other in unknown if other is not oom}):
+    if ranks := sorted({other.rank for other in unknown if other is not oom}):
         yield f"{_ranks(ranks)} had an OOM too, and how {'it' if len(ranks) == 1 else 'they'} ended is not known."
 
 
-def _circumstances(oom: Document, attempts: int) -> Iterator[str]:
-    if line := oom["line"]:
-        yield f"At {line['file']}:{line['number']}, in {line['function']}."
-    if ranks := oom["ran_out_afterwards"]:
+def _circumstances(oom: ReportedOom, attempts: int) -> Iterator[str]:
+    if line := oom.line:
+        yield f"At {line.file}:{line.number}, in {line.function}."
+    if ranks := oom.ran_out_afterwards:
         yield f"{_ranks(ranks)} ran out after it."
-    if ranks := oom["died_afterwards"]:
+    if ranks := oom.died_afterwards:
         yield f"{_ranks(ranks)} only died afterwards."
     if attempts > 1:
         yield f"The job failed {count(attempts, 'time')} in all; --report has each."
-    if oom["snapshot"]:
-        yield f"An allocator snapshot is at {oom['snapshot']}, for pytorch.org/memory_viz."
+    if oom.snapshot:
+        yield f"An allocator snapshot is at {oom.snapshot}, for pytorch.org/memory_viz."
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -91,41 +91,40 @@ def _ranks(ranks: Sequence[int]) -> str:
     return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {', '.join(shown)}" + (f" and {rest} more" if rest else "")
 
 
-def _account(oom: Document) -> Table:
+def _breakdown(breakdown: Sizes, largest_free_bytes: int | None) -> Table:
     table = Table.grid(padding=(0, 2))
     for justify in ("left", "right", "right", "left"):
         table.add_column(justify=justify, no_wrap=True)
     for key in sorted(PARTS, key=lambda key: key == "free_bytes"):  # what is left comes last
-        if size_bytes := oom["account"].get(key):
-            share = size_bytes / oom["card_bytes"]
+        if size_bytes := breakdown.get(key):
+            share = size_bytes / sum(breakdown.values())
             remark = "█" * round(share * BAR_WIDTH)
-            if key == "cached_bytes" and oom["largest_free_bytes"] is not None:
-                remark = f"{remark} largest block {size(oom['largest_free_bytes'])}".strip()
+            if key == "cached_bytes" and largest_free_bytes is not None:
+                remark = f"{remark} largest block {size(largest_free_bytes)}".strip()
             table.add_row(PARTS[key], size(size_bytes), f"{share:.0%}", _text(remark, "dim"))
     return table
 
 
-def _settings(settings: Document) -> Iterator[str]:
-    if "zero_stage" in settings:
-        yield f"DeepSpeed ZeRO stage {settings['zero_stage']}"
-    elif "fsdp" in settings:
-        yield f"FSDP{settings['fsdp']}"
+def _settings(settings: ReportedSettings) -> Iterator[str]:
+    if settings.zero_stage is not None:
+        yield f"DeepSpeed ZeRO stage {settings.zero_stage}"
+    elif settings.fsdp is not None:
+        yield f"FSDP{settings.fsdp}"
     else:
-        yield ("DDP" if settings.get("ddp") else "no DDP, FSDP or DeepSpeed")
-        yield from ["sharded optimizer"] if settings.get("sharded_optimizer") else []
-    for what in ("optimizer", "parameters"):
-        if place := settings.get(f"offload_{what}"):
+        yield "DDP" if settings.ddp else "no DDP, FSDP or DeepSpeed"
+        yield from ["sharded optimizer"] if settings.sharded_optimizer else []
+    for what, place in (("optimizer", settings.offload_optimizer), ("parameters", settings.offload_parameters)):
+        if place:
             yield f"{what} not offloaded" if place == "none" else f"{what} offloaded to {place}"
-    if "micro_batch_size" in settings:
-        yield f"micro-batch {settings['micro_batch_size']} × {settings.get('accumulation_steps', 1)} accumulated"
-    if "gradient_checkpointing" in settings:
-        yield f"gradient checkpointing {'on' if settings['gradient_checkpointing'] else 'off'}"
-    if dtype := settings.get("weights_dtype"):
-        yield f"{dtype} weights"
-    if "trainable_share" in settings:
-        other_dtype = settings.get("trainable_dtype", dtype) != dtype
-        yield f"{settings['trainable_share'] * 100:.3g}% trainable" + (
-            f" in {settings['trainable_dtype']}" if other_dtype else ""
-        )
-    yield from filter(None, [settings.get("optimizer")])
-    yield f"allocator {settings['allocator']}" if settings.get("allocator") else "default allocator settings"
+    if settings.micro_batch_size is not None:
+        yield f"micro-batch {settings.micro_batch_size} × {settings.accumulation_steps or 1} accumulated"
+    if settings.gradient_checkpointing is not None:
+        yield f"gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}"
+    if settings.weights_dtype:
+        yield f"{settings.weights_dtype} weights"
+    if settings.trainable_share is not None:
+        dtype = "" if settings.trainable_dtype in (None, settings.weights_dtype) else f" in {settings.trainable_dtype}"
+        yield f"{settings.trainable_share * 100:.3g}% trainable{dtype}"
+    if settings.optimizer:
+        yield settings.optimizer
+    yield f"allocator {settings.allocator}" if settings.allocator else "default allocator settings"

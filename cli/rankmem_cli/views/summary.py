@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from msgspec import structs
 from rich import box
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 
+from rankmem_cli.views.job_list import local_time
 from rankmem_cli.views.post_mortem import post_mortem
 from rankmem_cli.views.tables import LOG_WIDTH, show, size_or_none, text
-from rankmem_collector.history.records import Document
 from rankmem_core.report.hook_faults import HookFault
+from rankmem_core.report.job import JobReport, ReportedRank
+from rankmem_core.report.tightest import tightest_first
 from rankmem_core.wording import count, duration, size, upper_first
 
 ROW_LIMIT = 16
@@ -22,20 +25,29 @@ _STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 _COLUMNS = {"peak": "peak_allocated_bytes", "cached": "cached_bytes", "non-torch": "non_torch_bytes"}
 
 
-def print_summaries(jobs: Sequence[Document], *, stderr: bool) -> None:
+def print_summaries(jobs: Sequence[JobReport], *, stderr: bool) -> None:
     for job in jobs:
         show(["", *summary(job)], stderr=stderr, piped_width=LOG_WIDTH)
 
 
-def summary(job: Document) -> Iterator[RenderableType]:
-    ranks = job["ranks"]
+def print_stored_job(job: JobReport) -> None:
+    """As `print_summaries`, and says how old the figures are of a job that has not ended."""
+    is_cut_off = job.ended_at is None and job.outcome != "running"
+    print_summaries([structs.replace(job, ended_at=job.as_of) if is_cut_off else job], stderr=False)
+    if job.ended_at is None:
+        later = ". It is no longer heard from, and how it ended is not known" if is_cut_off else ""
+        show([text(f"This is as of {local_time(job.as_of or None)}{later}.")])
+
+
+def summary(job: JobReport) -> Iterator[RenderableType]:
+    ranks = tightest_first(job.ranks)
     yield text(_heading(job), "bold")
-    shown = sorted(sorted(ranks, key=_fullness)[:ROW_LIMIT], key=lambda rank: rank["rank"])
+    shown = sorted(ranks[:ROW_LIMIT], key=lambda rank: rank.rank)
     yield _table(shown)
     if len(shown) < len(ranks):
         yield text(f"These are the {len(shown)} fullest; --report has all {len(ranks)}.")
-    yield from map(text, _remarks(job))
-    yield from (text(line, "yellow") for line in _hook_faults(ranks))
+    yield from map(text, _remarks(job, ranks))
+    yield from (text(line, "yellow") for line in _hook_faults(job.ranks))
     yield from _alerts(job)
     yield from post_mortem(job)
 
@@ -44,95 +56,88 @@ def ranks_seen(seen: int, world_size: int | None) -> str:
     return f"{seen} of {world_size} ranks" if seen < (world_size or 0) else count(seen, "rank")
 
 
-def _heading(job: Document) -> str:
-    facts = [job["program"], ranks_seen(len(job["ranks"]), job["world_size"])]
-    if steps := max((rank["steps"] or 0 for rank in job["ranks"]), default=0):
-        facts.append(count(steps, "step"))
-    facts.append(duration(job["ended_at"] - job["started_at"]) if job["ended_at"] else "still running")
-    return f"Job {job['job_id']}: {', '.join(filter(None, facts))}"
+def _heading(job: JobReport) -> str:
+    facts = [job.program, ranks_seen(len(job.ranks), job.world_size)]
+    if job.steps:
+        facts.append(count(job.steps, "step"))
+    facts.append(duration(job.seconds_until(job.ended_at)) if job.ended_at else "still running")
+    return f"Job {job.job_id}: {', '.join(filter(None, facts))}"
 
 
-def _need(rank: Document) -> int:
-    return int(rank["peak_allocated_bytes"] or rank["process_bytes"] or 0)
-
-
-def _fullness(rank: Document) -> tuple[bool, int, int]:
-    return rank["headroom_bytes"] is None, rank["headroom_bytes"] or 0, -_need(rank)
-
-
-def _table(ranks: Sequence[Document]) -> Table:
+def _table(ranks: Sequence[ReportedRank]) -> Table:
     columns = {**_COLUMNS, "headroom": "headroom_bytes"}
-    if any(not rank["probed"] for rank in ranks):
+    if any(not rank.probed for rank in ranks):
         columns["on card"] = "process_bytes"
-    if any(rank["gpu_uuid"] is None for rank in ranks):
+    if any(rank.gpu_uuid is None for rank in ranks):
         columns["host RAM"] = "host_bytes"
     places = {"rank": "rank"}
-    if any(rank["pp_stage"] is not None for rank in ranks):
+    if any(rank.pp_stage is not None for rank in ranks):
         places["stage"] = "pp_stage"
-    if len({rank["node"] for rank in ranks}) > 1:
+    if len({rank.node for rank in ranks}) > 1:
         places["node"] = "node"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for title in (*places, *columns):
         table.add_column(title, justify="right")
     for rank in ranks:
         table.add_row(
-            *(text(rank[key]) for key in places.values()),
-            *(text(size_or_none(rank[key])) for key in columns.values()),
+            *(text(getattr(rank, key)) for key in places.values()),
+            *(text(size_or_none(getattr(rank, key))) for key in columns.values()),
         )
     return table
 
 
-def _remarks(job: Document) -> Iterator[str]:
-    ranks = job["ranks"]
-    on_cards = sorted((rank for rank in ranks if _need(rank)), key=_fullness)
-    if not on_cards and any(fault["hook"] == "allocator" for rank in ranks for fault in rank.get("hook_faults") or ()):
+def _remarks(job: JobReport, ranks: Sequence[ReportedRank]) -> Iterator[str]:
+    """`ranks` are the tightest first."""
+    on_cards = [rank for rank in ranks if rank.need_bytes]
+    if not on_cards and any(fault.hook == "allocator" for rank in ranks for fault in rank.hook_faults or ()):
         yield "No GPU memory was seen, though the job may have used some."
     elif not on_cards:
         yield "No rank allocated GPU memory, so only host memory is shown."
-    elif not any(rank["probed"] for rank in on_cards):
+    elif not any(rank.probed for rank in on_cards):
         yield "The job had no probe: these are NVML's figures, which include its cache."
-    elif all(rank["headroom_bytes"] is None for rank in on_cards):
+    elif all(rank.headroom_bytes is None for rank in on_cards):
         yield "NVML gave no figures, so this is the allocator's side only."
     if len(on_cards) > 1:
         yield _fullest(on_cards)
-    if len(ranks) < (job["world_size"] or 0):
+    if len(ranks) < (job.world_size or 0):
         yield "To see ranks on other nodes, give every node's `rankmem run` the same --collector."
-    if job["caught_ooms"]:
-        yield f"The job caught {count(job['caught_ooms'], 'OOM')} and went on."
+    if job.caught_ooms:
+        yield f"The job caught {count(job.caught_ooms, 'OOM')} and went on."
 
 
-def _hook_faults(ranks: Sequence[Document]) -> Iterator[str]:
-    found: dict[tuple[str, str], list[tuple[int, Document]]] = defaultdict(list)
+def _hook_faults(ranks: Sequence[ReportedRank]) -> Iterator[str]:
+    found: dict[tuple[str, str], list[tuple[int, HookFault]]] = defaultdict(list)
     for rank in ranks:
-        for fault in rank.get("hook_faults") or ():
-            found[fault["hook"], fault["kind"]].append((rank["rank"], fault))
+        for fault in rank.hook_faults or ():
+            found[fault.hook, fault.kind].append((rank.rank, fault))
     for (hook, kind), cases in sorted(found.items(), key=lambda item: -len(item[1]))[:FAULT_LIMIT]:
-        details = list(dict.fromkeys(fault["detail"] for _, fault in cases if fault["detail"]))
-        whole = HookFault(hook, kind, sum(fault["count"] for _, fault in cases), ", ".join(details[:DETAIL_LIMIT]))
+        details = list(dict.fromkeys(fault.detail for _, fault in cases if fault.detail))
+        whole = HookFault(hook, kind, sum(fault.count for _, fault in cases), ", ".join(details[:DETAIL_LIMIT]))
         yield f"{upper_first(whole.describe(len({rank for rank, _ in cases})))}."
     if len(found) > FAULT_LIMIT:
         yield f"--report has {count(len(found) - FAULT_LIMIT, 'more hook fault')}."
 
 
-def _fullest(ranks: Sequence[Document]) -> str:
+def _fullest(ranks: Sequence[ReportedRank]) -> str:
     first, second, last = ranks[0], ranks[1], ranks[-1]
-    by_headroom = first["headroom_bytes"] is not None and last["headroom_bytes"] is not None
 
-    def gap(other: Document) -> int:
-        return int(other["headroom_bytes"] - first["headroom_bytes"] if by_headroom else _need(first) - _need(other))
+    def gap(other: ReportedRank) -> int:
+        if last.headroom_bytes is None:  # such ranks come last
+            return (first.need_bytes or 0) - (other.need_bytes or 0)
+        return (other.headroom_bytes or 0) - (first.headroom_bytes or 0)
 
     if gap(last) < 1 << 20:
         return "All ranks are equally full."
     if second is last or gap(second) < 1 << 20 or gap(second) == gap(last):
-        return f"Rank {first['rank']} is fullest, by {size(gap(last))} over rank {last['rank']}."
+        return f"Rank {first.rank} is fullest, by {size(gap(last))} over rank {last.rank}."
     return (
-        f"Rank {first['rank']} is fullest, by {size(gap(second))} over rank {second['rank']} "
-        f"and {size(gap(last))} over rank {last['rank']}."
+        f"Rank {first.rank} is fullest, by {size(gap(second))} over rank {second.rank} "
+        f"and {size(gap(last))} over rank {last.rank}."
     )
 
 
-def _alerts(job: Document) -> Iterator[RenderableType]:
-    alerts = job["alerts"]
+def _alerts(job: JobReport) -> Iterator[RenderableType]:
+    alerts = job.alerts
     if not alerts:
         yield text("No alerts.")
         return
@@ -141,7 +146,7 @@ def _alerts(job: Document) -> Iterator[RenderableType]:
         table.add_column(justify=justify, no_wrap=True)
     table.add_column(overflow="fold")
     for alert in alerts[-ALERT_LIMIT:]:
-        when = text(duration(max(0, alert["fired_at"] - job["started_at"])), "dim")
-        table.add_row(when, text(alert["severity"], _STYLES[alert["severity"]]), alert["name"], text(alert["summary"]))
+        when = text(duration(job.seconds_until(alert.fired_at)), "dim")
+        table.add_row(when, text(alert.severity, _STYLES[alert.severity]), text(alert.name), text(alert.summary))
     yield text("Alerts:" if len(alerts) <= ALERT_LIMIT else f"The last {ALERT_LIMIT} of {len(alerts)} alerts:", "bold")
     yield Padding.indent(table, 2)

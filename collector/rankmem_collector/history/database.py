@@ -1,4 +1,4 @@
-"""The SQLite file: private, shared between processes, migrated when old, and rebuilt when damaged.
+"""The SQLite file: private, shared between processes, migrated when old, and set aside when damaged.
 
 It keeps SQLite's rollback journal. A write-ahead log does not work on the network file systems that hold many home
 folders, and cannot be read on a full disk. A connection lasts for one piece of work, under a lock on a file beside the
@@ -8,6 +8,7 @@ database, so a damaged file can be replaced while others use it.
 import contextlib
 import fcntl
 import os
+import shlex
 import sqlite3
 import stat
 import time
@@ -15,10 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from rankmem_collector.history import salvage, schema
-from rankmem_collector.history.packing import DamageError
-from rankmem_collector.history.records import Record
-from rankmem_core.wording import count
+from rankmem_collector.history import schema
 
 FILE_NAME = "history.sqlite"
 LOCK_SECONDS = 10.0
@@ -31,6 +29,10 @@ Work = Callable[[sqlite3.Connection], Result]
 
 class HistoryError(Exception):
     """Its text is one line for the user."""
+
+
+class DamageError(Exception):
+    """The file does not hold what was written."""
 
 
 class _OutdatedError(Exception):
@@ -48,15 +50,8 @@ def make_private_folder(folder: Path) -> None:
 
 
 class Database:
-    def __init__(
-        self,
-        folder: Path,
-        restore: Callable[[sqlite3.Connection, Record], None],
-        on_damage: Callable[[str], None],
-        migrations: schema.Migrations,
-    ) -> None:
+    def __init__(self, folder: Path, on_damage: Callable[[str], None], migrations: schema.Migrations) -> None:
         self.path = folder / FILE_NAME
-        self._restore = restore
         self._on_damage = on_damage
         self._migrations = migrations
 
@@ -66,7 +61,7 @@ class Database:
                 return empty
             try:
                 with self._locked(fcntl.LOCK_SH):
-                    return self._attempt(self.path, work, writing=False)
+                    return self._attempt(work, writing=False)
             except (DamageError, _OutdatedError):
                 return self.write(work)
 
@@ -76,22 +71,22 @@ class Database:
             make_private_folder(self.path.parent)
             with self._locked(fcntl.LOCK_EX):
                 try:
-                    return self._attempt(self.path, work, writing=True)
+                    return self._attempt(work, writing=True)
                 except DamageError as damage:
-                    self._rebuild(str(damage))
-                    return self._attempt(self.path, work, writing=True)
+                    self._set_aside(str(damage))
+                    return self._attempt(work, writing=True)
 
-    def _attempt(self, path: Path, work: Work[Result], *, writing: bool) -> Result:
+    def _attempt(self, work: Work[Result], *, writing: bool) -> Result:
         if writing:
-            _make_private_file(path)
+            _make_private_file(self.path)
         try:
-            with contextlib.closing(sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)) as connection:
+            connection = sqlite3.connect(self.path, timeout=LOCK_SECONDS, isolation_level=None)
+            with contextlib.closing(connection):
                 version = schema.version_of(connection)
                 self._refuse_newer(version)
                 if version < len(self._migrations):
                     if not writing:
                         raise _OutdatedError
-                    connection.execute(f"PRAGMA page_size = {salvage.PAGE_BYTES}")
                     schema.migrate(connection, self._migrations)
                 with connection:
                     connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
@@ -103,38 +98,24 @@ class Database:
                 raise DamageError(str(error)) from None
             raise
 
-    def _refuse_newer(self, version: int | None) -> None:
-        if version is not None and version > len(self._migrations):
+    def _refuse_newer(self, version: int) -> None:
+        if version > len(self._migrations):
             raise HistoryError(
                 f"{self.path} is from a newer rankmem (version {version}; this one reads up to "
                 f"{len(self._migrations)}) and is left as it is; upgrade rankmem, or choose another --data-dir"
             )
 
-    def _rebuild(self, reason: str) -> None:
-        """The damaged file stays in place until its successor is whole, so a crash here loses nothing."""
-        self._refuse_newer(salvage.claimed_version(self.path))
-
-        def fill(connection: sqlite3.Connection) -> int:
-            for record in salvage.readable_records(self.path):
-                self._restore(connection, record)
-            return int(connection.execute("SELECT count(*) FROM jobs").fetchone()[0])
-
-        draft = self._beside(".new")
-        try:
-            for leftover in (draft, self._beside(".new-journal")):
-                leftover.unlink(missing_ok=True)
-            saved = self._attempt(draft, fill, writing=True)
-            aside = self._beside(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
-            try:
-                os.link(self.path, aside)
-            except OSError:  # some file systems have no hard links
-                self.path.rename(aside)
-            with contextlib.suppress(FileNotFoundError):  # SQLite would roll it back into the new file
-                self._beside("-journal").rename(f"{aside}-journal")
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
-        self._on_damage(f"{self.path} was damaged ({reason}); salvaged {count(saved, 'job')}, and kept it as {aside}")
+    def _set_aside(self, reason: str) -> None:
+        self._refuse_newer(schema.version_in_header(self.path))
+        aside = self._beside(f".damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+        for suffix in ("-journal", "-wal", "-shm", ""):  # SQLite would apply a journal that stayed to the new file
+            with contextlib.suppress(FileNotFoundError):
+                self._beside(suffix).rename(f"{aside}{suffix}")
+        self._on_damage(
+            f"{self.path} was damaged ({reason}), so history starts afresh. The file is kept whole, and "
+            f"`sqlite3 {shlex.quote(str(aside))} .recover | sqlite3 DIR/{FILE_NAME}` copies what is left of its jobs "
+            "to a new --data-dir DIR, if your sqlite3 was built with .recover"
+        )
 
     @contextlib.contextmanager
     def _locked(self, mode: int) -> Iterator[None]:

@@ -5,25 +5,25 @@ import hashlib
 import random
 from collections.abc import Sequence
 
-from rankmem_collector.history.outcomes import ending_of
 from rankmem_collector.history.records import Record
 from rankmem_collector.history.timeline import Timeline
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
-from rankmem_collector.state.reports import job_document, rank_document
+from rankmem_collector.state.reports import job_report, rank_report
+from rankmem_core.report.outcome import ending
 
 FIRST_CHECKPOINT_SECONDS, CHECKPOINT_SECONDS = 10.0, 300.0
 CHECKPOINTED_RANKS_PER_SECOND = 55  # over the whole fleet, so that checkpoints take a few percent of a core
-RANKS_AT_ONCE = 256  # then reports get a turn, so a larger job's ranks are not all of one moment
+RANKS_AT_ONCE = 256  # between two turns of ingest, so a larger job's ranks are not all read at one moment
 LARGE_JOB_RANKS = 2000  # such a job is slow to copy, so its alerts wait for the next checkpoint
 
 
-class Trail:
+class JobRecorder:
     def __init__(self, job: Job, first: Sequence[Process], now: float) -> None:
         self.job = job
         self.timeline = Timeline()
-        # These tie it to what an earlier collector stored; its last processes tie it to what a later one will.
+        # The job's first processes match a record from before a collector's restart, and its last ones a later record.
         self.first_links = frozenset(link for process in first for link in self._links(process))
         self.record_id = min(self._links(process)[0] for process in first)
         self.is_stored = False
@@ -54,29 +54,27 @@ class Trail:
         self._checkpoint_at = now + self._checkpoint_seconds(now)
 
     async def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
-        """A copy, which another thread may use."""
+        """A copy of the job as it stands, which another thread may use."""
         ranks, links = [], set(self.first_links)
         for number, process in enumerate(self.job.roster.notable(), 1):
-            ranks.append(rank_document(process, self.job, fleet))
+            ranks.append(rank_report(process, self.job, fleet))
             if number % RANKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
         links.update(*map(self._links, self.job.roster.latest()))
-        processes, document, at = self.job.roster.latest(), job_document(self.job, fleet, ranks), fleet.wall_clock()
-        is_heard = not closing and not all(fleet.is_silent(each.track.node) for each in self.job.roster.live.values())
-        unended = "running" if is_heard else "unknown"
+        report, at = job_report(self.job, fleet, ranks), fleet.wall_clock()
+        state = "unknown" if closing and report.ended_at is None else ending(report)
         if fleet.is_lost(self.job):
-            unended, at = "lost", at - (fleet.clock() - self.job.heard_at)
+            state, at = "lost", at - (fleet.clock() - self.job.heard_at)
+        next_write_seconds = max(self._checkpoint_seconds(fleet.clock()), _least_wait_seconds(fleet.live_ranks))
         return Record(
             record_id=self.record_id,
             uid=self.job.uid,
             links=frozenset(links),
-            ending=unended if self.job.ended_at is None else ending_of(each.track.exit_status for each in processes),
+            ending=state,
             as_of=at,
-            job=document,
-            running_until=at
-            + 2 * max(self._checkpoint_seconds(fleet.clock()), _least_wait_seconds(fleet.live_ranks))
-            + FIRST_CHECKPOINT_SECONDS,
-            timeline=self.timeline.notable(document) if with_timeline else Timeline(),
+            job=report,
+            running_until=at + 2 * next_write_seconds + FIRST_CHECKPOINT_SECONDS,
+            timeline=self.timeline.of_notable_ranks(report) if with_timeline else Timeline(),
         )
 
     def _checkpoint_seconds(self, now: float) -> float:

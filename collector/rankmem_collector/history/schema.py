@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections.abc import Sequence
+from pathlib import Path
 
 Migrations = Sequence[Sequence[str]]
 
-# A file of version N has had the first N applied.
+# A file of version N has had the first N applied. The column `stem` holds the job's `base_id`.
 MIGRATIONS: Migrations = (
     (
         """CREATE TABLE jobs (
@@ -28,6 +29,13 @@ MIGRATIONS: Migrations = (
 
 def version_of(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def version_in_header(path: Path) -> int:
+    """For a file that SQLite cannot open. 0 if the header is gone too."""
+    with path.open("rb") as file:
+        header = file.read(64)
+    return int.from_bytes(header[60:], "big") if header.startswith(b"SQLite format 3") else 0
 
 
 def migrate(connection: sqlite3.Connection, migrations: Migrations) -> None:

@@ -1,16 +1,17 @@
 """Each rank's memory over time, in bounded space.
 
-A point covers an interval, and holds the worst of it: peaks and floors survive any thinning. Intervals are a power of
-two seconds long and start at its multiples, so lines can be joined in any order, and more than once.
+A point covers an interval, and holds the worst of it: peaks and minimums survive any thinning. Intervals are a power of
+two seconds long and start at its multiples, so series can be joined in any order, and more than once.
 """
 
 import bisect
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rankmem_core.forecast.tracks import RankTrack
+from rankmem_core.report.job import JobReport, ReportedTimeline
+from rankmem_core.report.tightest import tightest_first
 
 COLUMNS = {
     "steps": max,
@@ -22,14 +23,16 @@ COLUMNS = {
     "headroom_bytes": min,
 }
 MOST_POINTS, FEWEST_POINTS = 256, 32  # for one rank
-JOB_POINTS = 1 << 17  # shared by a live job's ranks, since any of them may yet become the fullest
+JOB_POINTS = 1 << 17  # shared by a live job's ranks, since any of them may yet become the tightest
 KEPT_RANKS = 32
 
 _FOLDS = tuple(COLUMNS.values())
 _UNKNOWN = tuple(math.inf if fold is min else -math.inf for fold in _FOLDS)  # loses to any figure
 
 
-class Line:
+class Series:
+    """One rank's figures over time."""
+
     def __init__(self) -> None:
         self.interval_seconds = 1.0
         self._starts = array("d")
@@ -49,39 +52,33 @@ class Line:
         while len(self._starts) > limit:
             self._widen(self.interval_seconds * 2)
 
-    def copy(self) -> "Line":
-        line = Line()
-        line.interval_seconds, line._starts = self.interval_seconds, self._starts[:]
-        line._columns = {name: column[:] for name, column in self._columns.items()}
-        return line
+    def copy(self) -> "Series":
+        series = Series()
+        series.interval_seconds, series._starts = self.interval_seconds, self._starts[:]
+        series._columns = {name: column[:] for name, column in self._columns.items()}
+        return series
 
-    def joined(self, other: "Line") -> "Line":
-        line, finer = (self.copy(), other) if self.interval_seconds >= other.interval_seconds else (other.copy(), self)
+    def joined(self, other: "Series") -> "Series":
+        coarser, finer = sorted((self, other), key=lambda each: -each.interval_seconds)
+        series = coarser.copy()
         for at, *figures in finer._points():
-            line.add(at, figures)
-        return line
+            series.add(at, figures)
+        return series
 
-    @property
-    def room(self) -> tuple[float, ...]:
-        """Sorts the fullest first."""
-        used = (-max(self._columns[name], default=0) for name in ("recent_peak_bytes", "process_bytes"))
-        return min(self._columns["headroom_bytes"], default=math.inf), *used
-
-    def document(self) -> dict[str, Any]:
+    def report(self, rank: int) -> ReportedTimeline:
         columns = {
             name: [int(figure) if math.isfinite(figure) else None for figure in column]
             for name, column in self._columns.items()
         }
-        return {"interval_seconds": self.interval_seconds, "at": list(self._starts), **columns}
+        return ReportedTimeline(rank, self.interval_seconds, list(self._starts), **columns)
 
     @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Line":
-        line, starts = cls(), document["at"]
-        line.interval_seconds, line._starts = document["interval_seconds"], array("d", starts)
+    def from_report(cls, report: ReportedTimeline) -> "Series":
+        series = cls()
+        series.interval_seconds, series._starts = report.interval_seconds, array("d", report.at)
         for name, unknown in zip(COLUMNS, _UNKNOWN, strict=True):
-            figures = document.get(name) or [None] * len(starts)
-            line._columns[name] = array("d", (unknown if figure is None else figure for figure in figures))
-        return line
+            series._columns[name] = array("d", (unknown if each is None else each for each in getattr(report, name)))
+        return series
 
     def _points(self) -> Iterable[tuple[float, ...]]:
         return zip(self._starts, *self._columns.values(), strict=True)
@@ -98,37 +95,37 @@ class Line:
 
 
 class Timeline:
-    def __init__(self, lines: dict[int, Line] | None = None) -> None:
-        self._lines = lines or {}
+    def __init__(self, by_rank: dict[int, Series] | None = None) -> None:
+        self._by_rank = by_rank or {}
 
     def add(self, at: float, track: RankTrack) -> None:
-        line = self._lines.get(track.rank) or self._lines.setdefault(track.rank, Line())
-        line.add(at, _figures(track), max(FEWEST_POINTS, min(MOST_POINTS, JOB_POINTS // len(self._lines))))
+        series = self._by_rank.get(track.rank) or self._by_rank.setdefault(track.rank, Series())
+        series.add(at, _figures(track), max(FEWEST_POINTS, min(MOST_POINTS, JOB_POINTS // len(self._by_rank))))
 
-    def notable(self, job: dict[str, Any]) -> "Timeline":
-        """A copy of KEPT_RANKS at most: those with an OOM or an alert, each stage's fullest, then the fullest."""
-        stages = {rank.get("rank"): rank.get("pp_stage") for rank in job.get("ranks", ())}
-        fullest = sorted(self._lines.keys() & stages.keys(), key=lambda rank: (self._lines[rank].room, rank))
+    def of_notable_ranks(self, job: JobReport) -> "Timeline":
+        """A copy of KEPT_RANKS at most: those with an OOM or an alert, each stage's tightest, then the tightest."""
+        tightest = tightest_first(rank for rank in job.ranks if rank.rank in self._by_rank)
         of_stage: dict[int | None, int] = {}
-        for rank in fullest:
-            of_stage.setdefault(stages[rank], rank)
-        failed = [oom.get("rank") for oom in job.get("ooms", ()) if oom.get("fatal")]
-        alerted = [alert.get("rank") for alert in reversed(job.get("alerts", ()))]
+        for rank in tightest:
+            of_stage.setdefault(rank.pp_stage, rank.rank)
+        failed = [oom.rank for oom in job.ooms if oom.fatal]
+        alerted = [alert.rank for alert in reversed(job.alerts) if alert.rank is not None]
         few = KEPT_RANKS // 4  # so that no one reason takes every place
-        reasons = (list(dict.fromkeys(ranks))[:few] for ranks in (failed, alerted, of_stage.values()))
-        wanted = dict.fromkeys(rank for ranks in (*reasons, fullest) for rank in ranks if rank in self._lines)
-        return Timeline({rank: self._lines[rank].copy() for rank in list(wanted)[:KEPT_RANKS]})
+        named = [rank for ranks in (failed, alerted, of_stage.values()) for rank in list(dict.fromkeys(ranks))[:few]]
+        wanted = dict.fromkeys(rank for rank in (*named, *(each.rank for each in tightest)) if rank in self._by_rank)
+        return Timeline({rank: self._by_rank[rank].copy() for rank in list(wanted)[:KEPT_RANKS]})
 
     def joined(self, other: "Timeline") -> "Timeline":
-        both = {rank: line.joined(other._lines[rank]) for rank, line in self._lines.items() if rank in other._lines}
-        return Timeline(self._lines | other._lines | both)
+        shared = self._by_rank.keys() & other._by_rank.keys()
+        both = {rank: self._by_rank[rank].joined(other._by_rank[rank]) for rank in shared}
+        return Timeline(self._by_rank | other._by_rank | both)
 
-    def document(self) -> list[dict[str, Any]]:
-        return [{"rank": rank, **self._lines[rank].document()} for rank in sorted(self._lines)]
+    def report(self) -> list[ReportedTimeline]:
+        return [self._by_rank[rank].report(rank) for rank in sorted(self._by_rank)]
 
     @classmethod
-    def from_document(cls, document: list[dict[str, Any]]) -> "Timeline":
-        return cls({line["rank"]: Line.from_document(line) for line in document})
+    def from_report(cls, ranks: list[ReportedTimeline]) -> "Timeline":
+        return cls({each.rank: Series.from_report(each) for each in ranks})
 
 
 def _figures(track: RankTrack) -> tuple[int | None, ...]:

@@ -1,7 +1,9 @@
-"""A job as JSON: what `--report` writes, and what the query service and the HTTP API return."""
+"""Builds the report of a job that the collector holds."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
 
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
@@ -13,143 +15,158 @@ from rankmem_core.forecast.tracks import CardTrack
 from rankmem_core.oom.breakdown import Breakdown
 from rankmem_core.oom.log import Aftermath, Oom, headline
 from rankmem_core.oom.memory_model import card_breakdown
+from rankmem_core.report.job import (
+    NO_SETTINGS,
+    JobReport,
+    ReportedAlert,
+    ReportedGpu,
+    ReportedLine,
+    ReportedOom,
+    ReportedProcess,
+    ReportedRank,
+    ReportedSettings,
+    ReportedTensorGroup,
+)
 
-Document = dict[str, Any]
+Figures = TypeVar("Figures", bound=ReportedGpu)
 
 
-def job_document(job: Job, fleet: Fleet, ranks: list[Document] | None = None) -> Document:
-    """`ranks` are its ranks' documents, if they were made beforehand."""
+def job_report(job: Job, fleet: Fleet, ranks: list[ReportedRank] | None = None) -> JobReport:
+    """`ranks` are its ranks' reports, if they were built beforehand."""
     processes, firsts = job.roster.notable(), job.ooms.firsts()
-    return {
-        "job_id": job.job_id,
-        "user": job.user or None,
-        "account": job.account or None,
-        "namespace": job.namespace or None,
-        "program": job.program or None,
-        "launcher": job.launcher or None,
-        "started_at": job.started_at,
-        "ended_at": job.ended_at,
-        "ranks": [rank_document(process, job, fleet) for process in processes] if ranks is None else ranks,
-        "world_size": job.roster.world_size,
-        "alerts": [_alert(alert) for alert in job.alerts.history],
-        "ooms": [_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
-        "caught_ooms": job.ooms.counts["caught"],
-        "settings": _settings([breakdown for process in processes if (breakdown := process.latest_breakdown)]),
-    }
+    return JobReport(
+        job_id=job.job_id,
+        user=job.user or None,
+        account=job.account or None,
+        namespace=job.namespace or None,
+        program=job.program or None,
+        launcher=job.launcher or None,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        ranks=[rank_report(process, job, fleet) for process in processes] if ranks is None else ranks,
+        world_size=job.roster.world_size,
+        alerts=[_alert(alert) for alert in job.alerts.history],
+        ooms=[_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
+        caught_ooms=job.ooms.counts["caught"],
+        settings=_settings([breakdown for process in processes if (breakdown := process.latest_breakdown)]),
+    )
 
 
-def _settings(breakdowns: list[Breakdown]) -> Document:
+def _settings(breakdowns: Sequence[Breakdown]) -> ReportedSettings:
     """The first rank's, with the trainable share of them all: pipeline stages differ in that."""
     if not breakdowns:
-        return {}
+        return NO_SETTINGS
     parameters = sum(breakdown.parameters for breakdown in breakdowns)
     trainable = sum(breakdown.trainable_parameters for breakdown in breakdowns)
-    return replace(breakdowns[0], parameters=parameters, trainable_parameters=trainable).settings_in_effect()
+    settings = msgspec.convert(breakdowns[0].settings, ReportedSettings, from_attributes=True)
+    share = float(f"{trainable / parameters:.4g}") if parameters else None
+    return msgspec.structs.replace(settings, trainable_share=share)
 
 
-def rank_document(process: Process, job: Job, fleet: Fleet) -> Document:
+def rank_report(process: Process, job: Job, fleet: Fleet) -> ReportedRank:
     track, breakdown = process.track, process.latest_breakdown
     is_heard = not track.ended and not fleet.is_silent(track.node)
     risk = max(risks(track, fleet.thresholds), key=lambda each: each.urgency, default=None) if is_heard else None
-    return {
-        "rank": track.rank,
-        "node": track.node,
-        "pid": process.pid,
-        "state": "ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
-        "exit_status": track.exit_status,
-        "last_exit_status": job.roster.last_exit_status(process),
-        "probed": track.source is Source.PROBE,
-        "hook_faults": None if track.source is Source.NVML else [asdict(fault) for fault in process.hook_faults],
-        "pp_stage": track.stage,
-        "coordinates": {axis: index for axis, (index, _) in track.coordinates.items()},
-        "steps": track.steps,
-        "host_bytes": track.host and track.host.used_bytes,
-        "eta_seconds": risk and risk.eta_seconds,
-        "risk_cause": risk and risk.cause,
-        "risk_severity": risk and risk.severity,
-        "parts": process.parts,
-        "parameters": breakdown and breakdown.parameters,
-        "trainable_parameters": breakdown and breakdown.trainable_parameters,
-        **_card(track.tightest, track.ended),
-        "cards": [_card(card, track.ended) for card in track.cards.values()],
-    }
+    rank = ReportedRank(
+        rank=track.rank,
+        node=track.node,
+        pid=process.pid,
+        state="ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
+        exit_status=track.exit_status,
+        last_exit_status=job.roster.last_exit_status(process),
+        probed=track.source is Source.PROBE,
+        hook_faults=list(process.hook_faults) if track.source is Source.PROBE else None,
+        pp_stage=track.stage,
+        coordinates={axis: index for axis, (index, _) in track.coordinates.items()},
+        steps=track.steps,
+        host_bytes=track.host.used_bytes if track.host else None,
+        eta_seconds=risk.eta_seconds if risk else None,
+        risk_cause=risk.cause if risk else None,
+        risk_severity=risk.severity if risk else None,
+        breakdown=process.parts,
+        parameters=breakdown.parameters if breakdown else None,
+        trainable_parameters=breakdown.trainable_parameters if breakdown else None,
+        gpus=[_with_figures(ReportedGpu(), card, track.ended) for card in track.cards.values()],
+    )
+    return _with_figures(rank, tightest, track.ended) if (tightest := track.tightest) else rank
 
 
-def _card(card: CardTrack | None, ended: bool) -> Document:
-    latest = card.latest if card else None
-    allocator = latest.allocator if latest else None
-    return {
-        "gpu_uuid": card and card.gpu_uuid,
-        "gpu_index": card and card.gpu_index,
-        "total_bytes": latest and latest.total_bytes,
-        "allocated_bytes": allocator and allocator.allocated_bytes,
-        "reserved_bytes": allocator and allocator.reserved_bytes,
-        "peak_allocated_bytes": allocator and allocator.peak_allocated_bytes,
-        "recent_peak_bytes": card and card.recent_peak_bytes,
-        "cached_bytes": card and card.cached_bytes,
-        "non_torch_bytes": latest and latest.non_torch_bytes,
-        "process_bytes": latest and latest.process_bytes,
-        "stray_bytes": latest and latest.stray_bytes,
-        "other_bytes": latest and latest.other_bytes,
-        "sibling_bytes": latest and latest.sibling_bytes,
-        "limit_bytes": card and card.limit_bytes,
-        "cap_bytes": allocator and allocator.cap_bytes,
-        "headroom_bytes": card and (card.least_headroom_bytes if ended else card.headroom_bytes),
-        "retries": allocator and allocator.retries,
-    }
+def _with_figures(gpu: Figures, card: CardTrack, ended: bool) -> Figures:
+    """Fills in and returns `gpu`, which may be a rank."""
+    latest = card.latest
+    gpu.gpu_uuid = card.gpu_uuid
+    gpu.gpu_index = card.gpu_index
+    gpu.total_bytes = latest.total_bytes
+    gpu.non_torch_bytes = latest.non_torch_bytes
+    gpu.process_bytes = latest.process_bytes
+    gpu.stray_bytes = latest.stray_bytes
+    gpu.other_bytes = latest.other_bytes
+    gpu.sibling_bytes = latest.sibling_bytes
+    gpu.limit_bytes = card.limit_bytes
+    gpu.headroom_bytes = card.least_headroom_bytes if ended else card.headroom_bytes
+    if allocator := latest.allocator:
+        gpu.allocated_bytes = allocator.allocated_bytes
+        gpu.reserved_bytes = allocator.reserved_bytes
+        gpu.peak_allocated_bytes = allocator.peak_allocated_bytes
+        gpu.recent_peak_bytes = card.recent_peak_bytes
+        gpu.cached_bytes = card.cached_bytes
+        gpu.cap_bytes = allocator.cap_bytes
+        gpu.retries = allocator.retries
+    return gpu
 
 
-def _alert(alert: Alert) -> Document:
+def _alert(alert: Alert) -> ReportedAlert:
     condition = alert.condition
-    return {
-        "name": condition.name,
-        "severity": condition.severity,
-        "rank": condition.rank,
-        "cause": condition.cause,
-        "fired_at": alert.fired_at,
-        "resolved_at": alert.resolved_at,
-        "summary": alert.first_summary,
-        "latest_summary": condition.summary,
-    }
+    return ReportedAlert(
+        name=condition.name,
+        severity=condition.severity,
+        rank=condition.rank,
+        cause=condition.cause,
+        fired_at=alert.fired_at,
+        resolved_at=alert.resolved_at,
+        summary=alert.first_summary,
+        latest_summary=condition.summary,
+    )
 
 
-def _oom(oom: Oom, aftermath: Aftermath | None) -> Document:
-    context, diagnosis, account = oom.context, oom.diagnosis, card_breakdown(oom.context)
-    return {
-        "id": oom.id,
-        "rank": oom.rank.rank,
-        "node": oom.rank.node,
-        "pid": oom.pid,
-        "gpu_uuid": oom.card and oom.card.gpu_uuid,
-        "gpu_index": oom.card and oom.card.gpu_index,
-        "at": oom.at,
-        "step": context.steps + 1,
-        "phase": context.phase,
-        "line": context.line and asdict(context.line),
-        "source": "host" if context.kill == "oom_killer" else None if context.kill else context.source,
-        "first": aftermath is not None,
-        "ran_out_afterwards": sorted(aftermath.ran_out) if aftermath else [],
-        "died_afterwards": sorted(aftermath.died) if aftermath else [],
-        "outcome": oom.outcome,
-        "settled_at": oom.settled_at,
-        "fatal": oom.outcome == "fatal",
-        "cause": diagnosis.cause.value,
-        "headline": headline(oom),
-        "summary": diagnosis.summary,
-        "evidence": list(diagnosis.evidence),
-        "unknowns": list(diagnosis.unknowns),
-        "advice": list(diagnosis.advice),
-        "requested_bytes": context.requested_bytes,
-        "needed_bytes": diagnosis.needed_bytes,
-        "total_bytes": context.total_bytes,
-        "free_bytes": context.free_bytes,
-        "allocated_bytes": context.allocated_bytes,
-        "reserved_bytes": context.reserved_bytes,
-        "card_bytes": account and sum(account.values()),
-        "account": account,
-        "largest_free_bytes": context.largest_free_bytes,
-        "piles": [asdict(group) for group in context.tensors.groups] if context.tensors else [],
-        "others": [asdict(other) for other in context.others],
-        "settings": context.latest_breakdown.settings_in_effect() if context.latest_breakdown else {},
-        "snapshot": context.snapshot,
-    }
+def _oom(oom: Oom, aftermath: Aftermath | None) -> ReportedOom:
+    context, diagnosis, sizes = oom.context, oom.diagnosis, card_breakdown(oom.context)
+    tensor_groups = context.tensors.groups if context.tensors else ()
+    return ReportedOom(
+        id=oom.id,
+        rank=oom.rank.rank,
+        node=oom.rank.node,
+        pid=oom.pid,
+        gpu_uuid=oom.card.gpu_uuid if oom.card else None,
+        gpu_index=oom.card.gpu_index if oom.card else None,
+        at=oom.at,
+        step=context.steps + 1,
+        phase=context.phase,
+        line=msgspec.convert(context.line, ReportedLine, from_attributes=True) if context.line else None,
+        source="host" if context.kill == "oom_killer" else None if context.kill else context.source,
+        first=aftermath is not None,
+        ran_out_afterwards=sorted(aftermath.ran_out) if aftermath else [],
+        died_afterwards=sorted(aftermath.died) if aftermath else [],
+        outcome=oom.outcome,
+        settled_at=oom.settled_at,
+        fatal=oom.outcome == "fatal",
+        cause=diagnosis.cause.value,
+        headline=headline(oom),
+        summary=diagnosis.summary,
+        evidence=list(diagnosis.evidence),
+        unknowns=list(diagnosis.unknowns),
+        advice=list(diagnosis.advice),
+        requested_bytes=context.requested_bytes,
+        needed_bytes=diagnosis.needed_bytes,
+        total_bytes=context.total_bytes,
+        free_bytes=context.free_bytes,
+        allocated_bytes=context.allocated_bytes,
+        reserved_bytes=context.reserved_bytes,
+        gpu_bytes=sum(sizes.values()) if sizes else None,
+        breakdown=sizes,
+        largest_free_bytes=context.largest_free_bytes,
+        tensor_groups=msgspec.convert(tensor_groups, list[ReportedTensorGroup], from_attributes=True),
+        others=msgspec.convert(context.others, list[ReportedProcess], from_attributes=True),
+        settings=_settings([context.latest_breakdown] if context.latest_breakdown else []),
+        snapshot=context.snapshot,
+    )

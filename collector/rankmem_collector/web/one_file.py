@@ -3,15 +3,18 @@
 import base64
 import functools
 import hashlib
-import json
 import time
 from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from rankmem_collector.history.records import Document
-from rankmem_collector.web.stacks import PARTS
-from rankmem_collector.web.views import job_row, job_view
+from msgspec import Struct, structs
+
+from rankmem_core.report.codec import compact_json
+from rankmem_core.report.entry import entry_of
+from rankmem_core.report.job import JobReport
+from rankmem_core.report.stack import PARTS
+from rankmem_core.report.views import JobRow, JobView, job_row, job_view
 
 # Plain scripts, which share one scope: a browser loads no module from a file:// address.
 _SCRIPTS = (
@@ -22,11 +25,18 @@ _SCRIPTS = (
 _STYLES = ("vendor/uPlot.min.css", "page.css", "bars.css")
 
 
-def one_file(jobs: Sequence[Document]) -> str:
-    now = time.time()
-    named = [{"record_id": str(number), "as_of": now, **job} for number, job in enumerate(jobs, 1)]
-    rows = [job_row(job, job["record_id"], job["as_of"]) for job in named]
-    return _page({"rows": rows, "jobs": list(map(job_view, named))})
+class _SavedJobs(Struct):
+    rows: list[JobRow]
+    jobs: list[JobView]
+
+
+def one_file(jobs: Sequence[JobReport]) -> str:
+    saved = _SavedJobs([], [])
+    for number, job in enumerate(jobs, 1):
+        entry = entry_of(job, job.record_id or str(number), job.as_of or time.time())
+        saved.rows.append(job_row(entry, job))
+        saved.jobs.append(job_view(structs.replace(job, record_id=entry.record_id, as_of=entry.as_of)))
+    return _page(saved)
 
 
 @functools.cache
@@ -42,14 +52,14 @@ def policy(*, live: bool) -> str:
     ) + ("; connect-src 'self'" if live else "")
 
 
-def _page(saved: Document | None) -> str:
+def _page(saved: _SavedJobs | None) -> str:
     return Template(_static("page.html")).substitute(
         policy=policy(live=saved is None),
         licence=_static("vendor/uPlot.LICENSE"),
         styles="\n".join(f"<style>{_static(name)}</style>" for name in _STYLES),
         scripts="\n".join(f"<script>{_static(name)}</script>" for name in _SCRIPTS),
         # With no "<" in it, no name can end the element.
-        data=json.dumps({"parts": PARTS, "saved": saved}, separators=(",", ":")).replace("<", "\\u003c"),
+        data=compact_json({"parts": PARTS, "saved": saved}).replace("<", "\\u003c"),
     )
 
 

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from rankmem_collector.history.keeper import History
+from rankmem_collector.history.service import History
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.web.api import HEADERS, Api
 from rankmem_collector.web.one_file import live_page, policy

@@ -1,7 +1,7 @@
 """What a rank's tensors are for, and how it is set up. rank.proto describes each figure."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rankmem_core.wording import count
@@ -93,11 +93,6 @@ class Breakdown:
     @property
     def trainable_share(self) -> float | None:
         return self.trainable_parameters / self.parameters if self.parameters else None
-
-    def settings_in_effect(self) -> dict[str, object]:
-        share = self.trainable_share
-        settings = {**asdict(self.settings), "trainable_share": share and float(f"{share:.4g}")}
-        return {name: value for name, value in settings.items() if value is not None}
 
 
 def share_out(whole_bytes: int, claims: Mapping[str, int]) -> tuple[dict[str, int], int]:

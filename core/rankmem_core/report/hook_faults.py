@@ -1,6 +1,6 @@
 """The probe's hooks that do not work, and what each costs the user."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from rankmem_core.wording import count
 
@@ -19,8 +19,7 @@ _COSTS = {
 _KINDS = {"missing": "is missing", "stripped": "was stripped", "failing": "is failing"}
 
 
-@dataclass(frozen=True)
-class HookFault:
+class HookFault(Struct, frozen=True):
     """A newer probe may name a hook or a kind that is not known here."""
 
     hook: str

@@ -26,7 +26,7 @@ from support.cluster import Cluster, rank
 from support.host import RANKMEM
 from support.programs import free_address, free_port
 from support.rank import Rank
-from support.reports import has_ended, job_when, outcomes
+from support.reports import as_json, has_ended, job_when, outcomes
 from support.spool import has_spooled_an_exit, spooled
 from support.waiting import run_to_its_end, wait_for
 
@@ -74,7 +74,7 @@ def test_an_oom_is_counted_once_across_restarts_of_both_sides(bare_host):
         assert [each.value for each in collector.series("rankmem_job_ooms_total", outcome="fatal")] == [1]
         client = Client(collector=target)
         (entry,), _ = client.entries(None)
-        stored, _ = client.record(entry["record_id"], with_timeline=False)
+        stored = as_json(client.record(entry.record_id, with_timeline=False)[0])
         assert (outcomes(stored), stored["caught_ooms"], len(stored["alerts"])) == (["caught", "fatal"], 1, 1)
         agent.terminate()
         assert agent.wait() == 0

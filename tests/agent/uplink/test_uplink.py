@@ -13,7 +13,7 @@ from rankmem_proto.v1.query_pb2 import JobsRequest
 from rankmem_proto.v1.rank_pb2 import Identity, Oom
 from support.programs import free_address, free_port
 from support.rank import Rank
-from support.reports import has_ended, job_when, outcomes
+from support.reports import as_json, has_ended, job_when, outcomes
 from support.waiting import run_to_its_end
 
 
@@ -56,7 +56,7 @@ def delivered_late(reports):
                 agent.uplink.send(each)
             async with running_collector(CollectorSettings(address, ANY_LOCAL_PORT)) as collector:
                 await agent.uplink.drained()
-                return find_jobs(collector.fleet, JobsRequest())
+                return as_json(find_jobs(collector.fleet, JobsRequest()))
 
     [job] = run_to_its_end(deliver())
     return job

@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from rich.cells import cell_len
 
 from rankmem_cli.top.asking import current_jobs
@@ -15,6 +16,7 @@ from rankmem_cli.top.feed import snapshot_of
 from rankmem_cli.top.screens import screen
 from rankmem_cli.top.terminal import keys_in
 from rankmem_client.client import Client
+from support.reports import as_json, from_json
 from support.stage import Stage, made_up
 
 pytestmark = pytest.mark.xdist_group("top-screens")
@@ -29,9 +31,11 @@ def jobs():
         stage.play("neighbour")
         stage.play("cpu_only", share=0.7)
         stage.hear(made_up("large", 64, stages=4))
-        found = {job["job_id"]: job for job in current_jobs([Client(collector=stage.target)], "", None)}
-    odd = json.loads(json.dumps(found["leak"]).replace("leak.py", "leak").replace('"leak"', json.dumps(HOSTILE)))
-    return found | {"odd": odd}
+        found = {job.job_id: job for job in current_jobs([Client(collector=stage.target)], "", None)}
+    odd = json.loads(
+        json.dumps(as_json(found["leak"])).replace("leak.py", "leak").replace('"leak"', json.dumps(HOSTILE))
+    )
+    return found | {"odd": from_json(odd)}
 
 
 def lines(browser, *keys, width=79, height=24):
@@ -62,8 +66,8 @@ def test_a_jobs_screen_has_the_verdict_and_its_rank_at_risk_first(jobs):
 
 
 def test_thousands_of_jobs_can_be_scrolled_and_searched(jobs):
-    small = jobs["large"] | {"ranks": jobs["large"]["ranks"][:1]}
-    many = [small | {"job_id": f"job-{number}", "started_at": -number} for number in range(3000)]
+    small = replace(jobs["large"], ranks=jobs["large"].ranks[:1])
+    many = [replace(small, job_id=f"job-{number}", started_at=-number) for number in range(3000)]
     browser = Browser(snapshot_of([*many, jobs["leak"]]))
     assert "leak" in chosen(lines(browser))
     shown = lines(browser, "end")
@@ -77,7 +81,7 @@ def test_the_cursor_stays_on_its_rank_when_the_order_changes(jobs):
     browser = Browser(snapshot_of([jobs["large"]]))
     number = int(chosen(lines(browser, "enter", "page_down")).split()[1])
     later = copy.deepcopy(jobs["large"])
-    later["ranks"][number]["headroom_bytes"] = 0
+    later.ranks[number].headroom_bytes = 0
     browser.take(snapshot_of([later]))
     shown = lines(browser)
     assert int(chosen(shown).split()[1]) == number and shown[-1].endswith(" 1/64")
@@ -87,10 +91,10 @@ def test_the_cursor_stays_on_its_rank_when_the_order_changes(jobs):
 
 def test_a_job_that_has_just_run_out_comes_first_and_later_goes_last(jobs):
     def order(dead):
-        return [each.row["job_id"] for each in snapshot_of([jobs["leak"], dead]).jobs]
+        return [each.row.job_id for each in snapshot_of([jobs["leak"], dead]).jobs]
 
-    assert order(jobs["neighbour"] | {"ended_at": snapshot_of([]).at}) == ["neighbour", "leak"]
-    assert order(jobs["neighbour"] | {"ended_at": 1.0}) == ["leak", "neighbour"]
+    assert order(replace(jobs["neighbour"], ended_at=snapshot_of([]).at)) == ["neighbour", "leak"]
+    assert order(replace(jobs["neighbour"], ended_at=1.0)) == ["leak", "neighbour"]
 
 
 def test_a_bar_is_to_scale_with_no_colour_and_in_ascii():

@@ -8,7 +8,7 @@ import pytest
 from rankmem_collector.history.database import FILE_NAME, HistoryError
 from rankmem_collector.history.schema import MIGRATIONS
 from rankmem_collector.history.settings import Retention
-from support.records import KEEP, ids, record, store_in
+from support.records import KEEP, entries, ids, record, store_in
 
 NEXT = (*MIGRATIONS, ("ALTER TABLE jobs ADD COLUMN note TEXT", "UPDATE jobs SET note = stem"))
 
@@ -23,7 +23,7 @@ def mode(path):
 
 
 def test_reading_makes_no_file(tmp_path):
-    assert store_in(tmp_path / "data").entries() == []
+    assert entries(store_in(tmp_path / "data")) == []
     assert not (tmp_path / "data").exists()
 
 
@@ -49,8 +49,8 @@ def test_a_user_gets_only_their_own(tmp_path):
     theirs, unverified = record("theirs", uid=1001), record("unverified", uid=None)
     for each in (record("mine"), theirs, unverified):
         store.save(each, KEEP)
-    assert [entry["job_id"] for entry in store.entries(uid=1000)] == ["mine"]
-    assert store.entries(uid=0) == []
+    assert [entry.job_id for entry in entries(store, uid=1000)] == ["mine"]
+    assert entries(store, uid=0) == []
     assert store.get(theirs.record_id, uid=1000) is store.get(unverified.record_id, uid=1000) is None
     assert store.get(theirs.record_id, uid=1001).job == theirs.job
 
@@ -60,7 +60,7 @@ def test_a_running_job_is_unknown_once_its_collector_is_overdue(tmp_path):
     store_in(tmp_path).save(running, KEEP)
     for now, outcome in ((running.running_until - 1, "running"), (running.running_until + 1, "unknown")):
         store = store_in(tmp_path, wall_clock=lambda now=now: now)
-        assert store.entries()[0]["outcome"] == store.get(running.record_id).entry()["outcome"] == outcome
+        assert entries(store)[0].outcome == store.get(running.record_id).entry().outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_migrations_run_once_and_a_failed_one_changes_nothing(tmp_path):
     before = (tmp_path / FILE_NAME).read_bytes()
     failing = (*NEXT, ("DELETE FROM jobs", "INSERT INTO jobs (uid) VALUES (1)"))
     with pytest.raises(HistoryError, match="NOT NULL"):
-        store_in(tmp_path, migrations=failing).entries()
+        entries(store_in(tmp_path, migrations=failing))
     assert (tmp_path / FILE_NAME).read_bytes() == before
     assert ids(store_in(tmp_path, migrations=NEXT)) == ids(store_in(tmp_path, migrations=NEXT)) == ["a"]
     assert sql(tmp_path / FILE_NAME, "SELECT note FROM jobs") == [("a",)]

@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 
-from rankmem_collector.web.sharing import Shared
+from rankmem_collector.web.cache import AnswerCache
 from support.host import RANKMEM, fetch
 from support.stage import made_up
 from support.waiting import wait_for
@@ -77,7 +77,7 @@ def test_readers_share_one_answer_though_one_of_them_leaves():
         return key.upper()
 
     async def read():
-        shared = Shared(work)
+        shared = AnswerCache(work)
         leaving, *staying = (asyncio.create_task(shared.get(key)) for key in "aab")
         await asyncio.sleep(0)
         leaving.cancel()

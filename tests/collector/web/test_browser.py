@@ -16,12 +16,14 @@ from support.browser import chromium
 from support.cluster import Cluster, oom, rank
 from support.host import HOLLOW, PYTHON, RANKMEM, fetch
 from support.programs import free_address, require
+from support.reports import from_json
 from support.stage import Stage, made_up
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("chromium")
 expect.set_options(timeout=60_000)
 MARKUP = """</script><img src=x onerror="window.ran=1"><!--<script>'&amp; $data #?/.."""
+ENUMS = {"outcome", "state", "severity", "risk_severity"}  # a report with any other value there is refused
 
 
 @pytest.fixture(scope="module")
@@ -164,11 +166,12 @@ def test_names_stay_text(stage, tab, tmp_path):
 
     def spoil(value):
         if isinstance(value, dict):
-            return {key: value[key] if key == "outcome" else spoil(value[key]) for key in value}
+            return {key: value[key] if key in ENUMS else spoil(value[key]) for key in value}
         return list(map(spoil, value)) if isinstance(value, list) else MARKUP if isinstance(value, str) else value
 
     saved = tmp_path / "every-string.html"
-    saved.write_text(one_file([spoil(json.loads(fetch(f"{stage.url}/api/job?id=leak"))["job"])]), "utf-8")
+    job = from_json(spoil(json.loads(fetch(f"{stage.url}/api/job?id=leak"))["job"]))
+    saved.write_text(one_file([job]), "utf-8")
     page = tab.open(saved)
     expect(page.locator(".advice li").first).to_have_text(MARKUP)
     assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
@@ -202,7 +205,7 @@ def test_odd_jobs_show_no_placeholder(stage, tab, scenario):
         assert not re.search(r"undefined|NaN|null|None\.|false|\[object", page.locator("main").inner_text())
 
 
-def test_a_job_from_a_release_with_few_keys_is_still_shown(tab, tmp_path):
+def test_a_job_of_which_little_is_known_is_still_shown(tab, tmp_path):
     job = {
         "job_id": "old",
         "started_at": 1e18,
@@ -210,7 +213,8 @@ def test_a_job_from_a_release_with_few_keys_is_still_shown(tab, tmp_path):
         "ranks": [{"rank": 0, "peak_allocated_bytes": 1 << 30}],
     }
     saved = tmp_path / "old.html"
-    saved.write_text(one_file([job | {"ooms": [{"rank": 0, "at": 1e18, "fatal": True, "cause": "leak"}]}]), "utf-8")
+    oom = {"id": "oom", "rank": 0, "at": 1e18, "step": 1, "outcome": "fatal", "fatal": True}
+    saved.write_text(one_file([from_json(job | {"ooms": [oom]})]), "utf-8")
     expect(tab.open(saved).locator("h1")).to_have_text("Rank 0 ran out of memory.")
     saved.write_text(one_file([]), "utf-8")
     tab.page.reload()
@@ -261,7 +265,7 @@ def test_a_token_in_the_address_opens_a_guarded_collector(bare_host, tab):
 def test_an_oom_that_is_not_known_to_have_ended_its_process(tmp_path, tab, outcome, exit, note, words):
     cluster = Cluster()
     cluster.hear(rank(0, 10, ooms=[oom(outcome)], exit=exit))
-    (saved := tmp_path / "job.html").write_text(one_file([cluster.job()]))
+    (saved := tmp_path / "job.html").write_text(one_file([cluster.report()]))
     page = tab.open(saved)
     expect(page.locator("h1")).to_contain_text("ran out of memory in step 6")
     expect(page.locator(".verdict")).to_contain_text(words)

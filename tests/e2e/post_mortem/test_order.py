@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankmem_collector.state.fleet import Fleet
-from rankmem_collector.state.reports import job_document
+from rankmem_collector.state.reports import job_report
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1 import collector_pb2
 from rankmem_proto.v1.collector_pb2 import Exit, NodeReport, OomEvent, RankReport
 from rankmem_proto.v1.rank_pb2 import Identity, Oom
+from support.reports import as_json
 
 SIGKILL, SIGTERM = -signal.SIGKILL, -signal.SIGTERM
 
@@ -41,7 +42,7 @@ class Job:
 
     def document(self):
         [job] = self._fleet.jobs()
-        return job_document(job, self._fleet)
+        return as_json(job_report(job, self._fleet))
 
     def ooms(self, *keys):
         return [tuple(oom[key] for key in keys) for oom in self.document()["ooms"]]

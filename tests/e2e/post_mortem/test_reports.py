@@ -13,7 +13,7 @@ from rankmem import _errors
 from rankmem_agent.ranks.messages import RefusedError, check
 from rankmem_cli.views.summary import summary
 from rankmem_collector.state.fleet import Fleet
-from rankmem_collector.state.reports import job_document
+from rankmem_collector.state.reports import job_report
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1 import collector_pb2, machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, OomEvent, RankCard, RankReport
@@ -29,6 +29,7 @@ from rankmem_proto.v1.rank_pb2 import (
     RankMessage,
     Settings,
 )
+from support.reports import as_json, from_json
 
 MIB, GIB = 1 << 20, 1 << 30
 HOSTILE = "[bold red]\x1b]0;x\x07\u202e"
@@ -85,12 +86,12 @@ def reported(event, early_census=None, world_size=1):
     rank = RankReport(identity=identity, pid=1, steps=event.oom.steps, census=early_census, ooms=[event])
     fleet.ingest(NodeReport(node="node", ranks=[rank]))
     [job] = fleet.jobs()
-    return json.loads(json.dumps(job_document(job, fleet), allow_nan=False))
+    return json.loads(json.dumps(as_json(job_report(job, fleet)), allow_nan=False))
 
 
 def shown(job):
     console = Console(file=io.StringIO(), width=200)
-    for part in summary(job):
+    for part in summary(from_json(job)):
         console.print(part)
     return console.file.getvalue()
 

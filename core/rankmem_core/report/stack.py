@@ -1,9 +1,9 @@
 """A rank's card as a stacked bar: what the rank needs, then its headroom, then what it cannot have."""
 
-from rankmem_collector.history.records import Document
 from rankmem_core.oom.breakdown import share_out
+from rankmem_core.report.job import ReportedRank, Sizes
 
-# What each part of a card is called, in the order in which they are drawn. An OOM's `account` has these keys too.
+# What each part of a card is called, in the order in which they are drawn. An OOM's breakdown has these keys too.
 PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -27,52 +27,35 @@ PARTS = {
 _HELD_BY_OTHERS = ("non_torch_bytes", "stray_bytes", "sibling_bytes", "other_bytes")
 
 
-def need_bytes(rank: Document) -> int | None:
-    """The peak that its headroom is measured from; or NVML's figure, where that is all there is."""
-    peak = rank.get("peak_allocated_bytes" if rank.get("state") == "ended" else "recent_peak_bytes")
-    known = (peak, rank.get("peak_allocated_bytes"), rank.get("process_bytes"))
-    return next((figure for figure in known if figure is not None), None)
-
-
-def fullness(rank: Document) -> tuple[bool, int, int, int]:
-    """Sorts the fullest first."""
-    headroom = rank.get("headroom_bytes")
-    return headroom is None, headroom or 0, -(need_bytes(rank) or rank.get("host_bytes") or 0), rank.get("rank") or 0
-
-
-def fullest_rank(job: Document) -> Document:
-    return min(job.get("ranks") or (), key=fullness, default={})
-
-
-def stack(rank: Document) -> dict[str, int]:
+def stack(rank: ReportedRank) -> Sizes:
     """The parts that are not empty. They add up to the card, and `cached` and `free` to the headroom."""
-    need, headroom = need_bytes(rank), rank.get("headroom_bytes")
+    need, headroom = rank.need_bytes, rank.headroom_bytes
     if need is None:
         return {}
     parts = _tensors(rank, need)
-    cached = max(0, (rank.get("reserved_bytes") or 0) - need)
+    cached = max(0, (rank.reserved_bytes or 0) - need)
     parts["cached_bytes"] = cached if headroom is None else min(cached, headroom)
     if headroom is not None:
         parts["free_bytes"] = headroom - parts["cached_bytes"]
     # NVML and the allocator are read at different moments, so the others get no more than is left.
-    left = max(0, (rank.get("total_bytes") or 0) - sum(parts.values()))
-    others, rest = share_out(left, {name: rank.get(name) or 0 for name in _HELD_BY_OTHERS})
+    left = max(0, (rank.total_bytes or 0) - sum(parts.values()))
+    others, rest = share_out(left, {name: getattr(rank, name) or 0 for name in _HELD_BY_OTHERS})
     parts |= {**others, _name_of_rest(rank, need): rest}
     return {name: parts[name] for name in PARTS if parts.get(name)}
 
 
-def _tensors(rank: Document, need: int) -> dict[str, int]:
-    if rank.get("peak_allocated_bytes") is None:
+def _tensors(rank: ReportedRank, need: int) -> Sizes:
+    if rank.peak_allocated_bytes is None:
         return {"process_bytes": need}
-    lasting = {name: part for name, part in (rank.get("parts") or {}).items() if name != "activations_bytes"}
+    lasting = {name: part for name, part in (rank.breakdown or {}).items() if name != "activations_bytes"}
     if not lasting or not lasting.keys() <= PARTS.keys():
         return {"tensors_bytes": need}
     shares, rest = share_out(need, lasting)
     return {**shares, "activations_bytes": rest}
 
 
-def _name_of_rest(rank: Document, need: int) -> str:
-    headroom, cap = rank.get("headroom_bytes"), rank.get("cap_bytes")
+def _name_of_rest(rank: ReportedRank, need: int) -> str:
+    headroom, cap = rank.headroom_bytes, rank.cap_bytes
     if headroom is None:
         return "unknown_bytes"
     return "capped_bytes" if cap is not None and need + headroom >= cap else "rest_bytes"

@@ -4,12 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem_collector.web.stacks import stack
-from rankmem_collector.web.verdicts import verdict
+from rankmem_core.report.job import ReportedRank
+from rankmem_core.report.stack import stack
+from rankmem_core.report.verdict import verdict
+from support.reports import from_json
 
 GIB = 1 << 30
 SIZES = st.integers(0, 40 * GIB)
-OOM = {"rank": 1, "fatal": True, "first": True, "headline": "rank 1 ran out of memory in step 9", "summary": "Why."}
+FATAL = {"id": "oom", "at": 8.0, "step": 9, "outcome": "fatal", "fatal": True}
+OOM = FATAL | {"rank": 1, "first": True, "headline": "rank 1 ran out of memory in step 9", "summary": "Why."}
 
 
 def rank(number, headroom_gib=10, **others):
@@ -18,7 +21,7 @@ def rank(number, headroom_gib=10, **others):
 
 
 def alert(name, severity, summary="rank 1 is odd: very.", **others):
-    return {"name": name, "severity": severity, "rank": 1, "summary": summary, "resolved_at": None, **others}
+    return {"name": name, "severity": severity, "rank": 1, "summary": summary, "fired_at": 1.0, **others}
 
 
 def ended(*statuses, **job):
@@ -52,12 +55,12 @@ CALM = "Nothing points to an OOM. Rank 1 is fullest, with 4.0 GiB of headroom."
         (ended(0, 0), "ok", "Finished", "The job finished. Rank 1 was fullest, with 9.0 GiB of headroom."),
         (ended(0, 0, ooms=[OOM]), "ok", "Finished", "after an OOM and a restart."),
         (ended(0, 1, ooms=[OOM | {"fatal": False}]), "warning", "Failed", "1 rank failed, with no fatal OOM."),
-        (ended(-15, 1, ooms=[{"rank": 0, "fatal": True}, OOM]), "critical", "Out of memory", "Rank 1 ran out"),
+        (ended(-15, 1, ooms=[FATAL | {"rank": 0}, OOM]), "critical", "Out of memory", "Rank 1 ran out"),
         (ended(0, None), "unknown", "Ended", "The job ended"),
     ],
 )
 def test_the_verdict(job, level, label, sentence):
-    said = verdict(job)
+    said = verdict(from_json(job))
     assert (said.level, said.label) == (level, label) and sentence in said.sentence
 
 
@@ -70,10 +73,10 @@ def test_a_stack_is_the_whole_card_and_shows_the_headroom(peak, headroom, reserv
         "recent_peak_bytes": peak // 2 if has_ended else peak,
         "headroom_bytes": headroom,
         "reserved_bytes": reserved,
-        "parts": weights and {"weights_bytes": weights, "activations_bytes": GIB},
+        "parts": {"weights_bytes": weights, "activations_bytes": GIB} if weights else None,
         **dict(zip(("non_torch_bytes", "stray_bytes", "sibling_bytes", "other_bytes"), others, strict=True)),
     }
-    parts = stack(figures)
+    parts = stack(from_json(figures | {"rank": 0}, ReportedRank))
     assert sum(parts.values()) == 80 * GIB and min(parts.values()) > 0
     assert parts.get("cached_bytes", 0) + parts.get("free_bytes", 0) == headroom
     assert sum(parts.get(f"{name}_bytes", 0) for name in ("tensors", "weights", "activations")) == peak
@@ -81,12 +84,12 @@ def test_a_stack_is_the_whole_card_and_shows_the_headroom(peak, headroom, reserv
 
 def test_what_a_rank_cannot_have_or_cannot_see_is_never_called_free():
     card = {"total_bytes": 40 * GIB, "other_bytes": 5 * GIB}
-    capped = stack(rank(0, 4, cap_bytes=24 * GIB, **card))
+    capped = stack(from_json(rank(0, 4, cap_bytes=24 * GIB, **card), ReportedRank))
     assert capped == {
         "tensors_bytes": 20 * GIB,
         "free_bytes": 4 * GIB,
         "capped_bytes": 11 * GIB,
         "other_bytes": 5 * GIB,
     }
-    unprobed = stack({"process_bytes": 20 * GIB, **card})
+    unprobed = stack(ReportedRank(0, process_bytes=20 * GIB, **card))
     assert unprobed == {"process_bytes": 20 * GIB, "other_bytes": 5 * GIB, "unknown_bytes": 15 * GIB}

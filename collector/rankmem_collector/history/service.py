@@ -9,20 +9,21 @@ from prometheus_client import Counter, Gauge
 
 from rankmem_client.threads import in_own_thread
 from rankmem_collector.history.database import HistoryError
-from rankmem_collector.history.job_recorder import Trail
-from rankmem_collector.history.records import Document, Record, newest_first
+from rankmem_collector.history.job_recorder import JobRecorder
+from rankmem_collector.history.records import Record
 from rankmem_collector.history.settings import HistorySettings, Retention
 from rankmem_collector.history.store import Store
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.process import Process
+from rankmem_core.report.entry import JobEntry, newest_first
 
 TICK_SECONDS = 0.5
 RETRY_SECONDS = 5.0
 PRUNE_SECONDS = 3600.0
 WRITE_SECONDS, READ_SECONDS, CLOSING_WRITE_SECONDS = 60.0, 8.0, 5.0
-WAITING_JOBS = 200  # that the fleet has let go, and that stay in memory while the file cannot be written
+WAITING_JOBS = 200  # the most ended jobs that wait in memory while the file cannot be written
 
 Result = TypeVar("Result")
 
@@ -35,7 +36,7 @@ class History:
         self._settings = settings
         self._retention = settings.retention if settings else Retention()
         self._store = Store(settings.folder, self._damaged, wall_clock=fleet.wall_clock) if settings else None
-        self._trails: dict[Job, Trail] = {}
+        self._recorders: dict[Job, JobRecorder] = {}
         self._writing, self._reading = asyncio.Semaphore(), asyncio.Semaphore()
         self._warned: set[str] = set()
         self._prune_at = fleet.clock()
@@ -51,39 +52,41 @@ class History:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["History"]:
-        async def keep() -> None:
+        async def store_as_due() -> None:
             while True:
                 await self.store_due()
                 await asyncio.sleep(TICK_SECONDS)
 
-        keeping = asyncio.create_task(keep())
+        storing = asyncio.create_task(store_as_due())
         try:
             yield self
         finally:
-            keeping.cancel()
+            storing.cancel()
             await self._store_all()
 
-    async def entries(self, uid: int | None, limit: int | None) -> tuple[list[Document], str | None]:
-        """Newest first, and why stored jobs are missing if they are. With a `uid`, only that user's."""
+    async def entries(self, uid: int | None, limit: int | None) -> tuple[list[JobEntry], str | None]:
+        """The jobs, newest first, and the reason if stored ones are missing. With a `uid`, only that user's."""
         held = []
-        for trail in self._trails_of(uid):
-            held.append(await trail.record(self._fleet, with_timeline=False))
-            await asyncio.sleep(0)  # reports come first
+        for recorder in self._recorders_of(uid):
+            held.append(await recorder.record(self._fleet, with_timeline=False))
+            await asyncio.sleep(0)  # lets agents' reports in
 
-        def read(store: Store) -> list[Document]:
-            return store.entries(uid, limit) + [each.entry() for each in store.completed(held, with_timeline=False)]
+        def read(store: Store) -> tuple[list[JobEntry], str]:
+            stored, unreadable = store.entries(uid, limit)
+            return stored + [each.entry() for each in store.completed(held, with_timeline=False)], unreadable
 
-        entries, problem = await self._read(read)
-        by_id = {entry["record_id"]: entry for entry in entries or map(Record.entry, held)}
-        return newest_first(list(by_id.values()))[:limit], problem
+        answer, problem = await self._read(read)
+        entries, unreadable = answer or ([each.entry() for each in held], "")
+        by_id = {entry.record_id: entry for entry in entries}
+        return newest_first(by_id.values())[:limit], problem or unreadable or None
 
     async def record(self, record_id: str, uid: int | None) -> tuple[Record | None, str | None]:
-        """With its timeline, and why what is stored of it is missing if it is."""
+        """The record with its timeline, and the reason if its stored part cannot be read."""
         stored, problem = await self._read(lambda store: store.get(record_id, uid))
         links = stored.links if stored else frozenset()
-        for trail in reversed(self._trails_of(uid)):
-            if trail.record_id == record_id or not trail.first_links.isdisjoint(links):
-                held = await trail.record(self._fleet, with_timeline=True)
+        for recorder in reversed(self._recorders_of(uid)):
+            if recorder.record_id == record_id or not recorder.first_links.isdisjoint(links):
+                held = await recorder.record(self._fleet, with_timeline=True)
                 if not problem:
                     completed, problem = await self._read(lambda store: store.completed([held], with_timeline=True))  # noqa: B023
                     held = completed[0] if completed else held
@@ -95,56 +98,56 @@ class History:
         if now >= self._prune_at:
             self._prune_at = now + PRUNE_SECONDS
             await self._write(lambda store: store.prune(self._retention), WRITE_SECONDS)
-        for trail in list(self._trails.values()):
-            if self._store and now >= trail.retry_at and trail.is_due(now, self._fleet.live_ranks):
-                await self._save(trail, closing=False)
-        self._let_go(now)
+        for recorder in list(self._recorders.values()):
+            if self._store and now >= recorder.retry_at and recorder.is_due(now, self._fleet.live_ranks):
+                await self._save(recorder, closing=False)
+        self._forget_ended(now)
 
-    def _let_go(self, now: float) -> None:
+    def _forget_ended(self, now: float) -> None:
         held = set(self._fleet.jobs())
-        gone = [trail for job, trail in self._trails.items() if job not in held]
-        waiting = [trail for trail in gone if self._store and trail.is_due(now)]
+        gone = [recorder for job, recorder in self._recorders.items() if job not in held]
+        waiting = [recorder for recorder in gone if self._store and recorder.is_due(now)]
         self._dropped.inc(len(waiting[:-WAITING_JOBS]))
-        for trail in set(gone) - set(waiting[-WAITING_JOBS:]):
-            del self._trails[trail.job]
+        for recorder in set(gone) - set(waiting[-WAITING_JOBS:]):
+            del self._recorders[recorder.job]
 
     def _follow(self, job: Job, processes: Sequence[Process], at: float) -> None:
-        if job not in self._trails:
-            self._trails[job] = Trail(job, processes, self._fleet.clock())
-        trail = self._trails[job]
+        if job not in self._recorders:
+            self._recorders[job] = JobRecorder(job, processes, self._fleet.clock())
+        recorder = self._recorders[job]
         job.roster.settle()
         for process in processes:
             if process.number is not None:
-                trail.timeline.add(at, process.track)
+                recorder.timeline.add(at, process.track)
 
-    def _trails_of(self, uid: int | None) -> list[Trail]:
-        return [trail for job, trail in self._trails.items() if uid in (None, job.uid) and job.roster.latest()]
+    def _recorders_of(self, uid: int | None) -> list[JobRecorder]:
+        return [recorder for job, recorder in self._recorders.items() if uid in (None, job.uid) and job.roster.latest()]
 
     async def _store_all(self) -> None:
         now = self._fleet.clock()
-        unstored = [trail for trail in self._trails.values() if trail.is_due(now) or trail.job.ended_at is None]
-        for trail in sorted(unstored, key=lambda trail: not trail.is_due(now)):
+        unstored = [each for each in self._recorders.values() if each.is_due(now) or each.job.ended_at is None]
+        for recorder in sorted(unstored, key=lambda recorder: not recorder.is_due(now)):
             began = self._fleet.clock()
-            if not await self._save(trail, closing=True) and self._fleet.clock() - began >= CLOSING_WRITE_SECONDS:
+            if not await self._save(recorder, closing=True) and self._fleet.clock() - began >= CLOSING_WRITE_SECONDS:
                 return  # the rest would wait as long
 
-    async def _save(self, trail: Trail, *, closing: bool) -> bool:
+    async def _save(self, recorder: JobRecorder, *, closing: bool) -> bool:
         if self._store is None:
             return True
-        events, seconds = trail.events(), CLOSING_WRITE_SECONDS if closing else WRITE_SECONDS
-        if not trail.job.roster.latest():  # its processes turned out to belong to another job
-            saved = not trail.is_stored or await self._write(lambda store: store.forget(trail.record_id), seconds)
+        events, seconds = recorder.events(), CLOSING_WRITE_SECONDS if closing else WRITE_SECONDS
+        if not recorder.job.roster.latest():  # its processes turned out to belong to another job
+            saved = not recorder.is_stored or await self._write(lambda store: store.forget(recorder.record_id), seconds)
         else:
             try:
-                record = await trail.record(self._fleet, with_timeline=True, closing=closing)
+                record = await recorder.record(self._fleet, with_timeline=True, closing=closing)
             except Exception as error:  # one odd job must not keep the others out
                 saved = self._failed(error)
             else:
                 saved = await self._write(lambda store: store.save(record, self._retention), seconds)
         if saved:
-            trail.mark_stored(events, self._fleet.clock())
+            recorder.mark_stored(events, self._fleet.clock())
         else:
-            trail.retry_at = self._fleet.clock() + RETRY_SECONDS
+            recorder.retry_at = self._fleet.clock() + RETRY_SECONDS
         return saved
 
     async def _write(self, work: Callable[[Store], None], timeout_seconds: float) -> bool:

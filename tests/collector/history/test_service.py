@@ -8,20 +8,20 @@ from itertools import pairwise
 import pytest
 
 from rankmem_agent.model.node import NodeModel
-from rankmem_collector.history import keeper
+from rankmem_collector.history import service
 from rankmem_collector.history.database import FILE_NAME
-from rankmem_collector.history.keeper import History
-from rankmem_collector.history.records import Record
+from rankmem_collector.history.service import History
 from rankmem_collector.history.settings import HistorySettings
 from rankmem_collector.history.timeline import KEPT_RANKS
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.state.fleet import KEEP_ENDED_SECONDS, Fleet
-from rankmem_collector.state.reports import job_document
+from rankmem_collector.state.reports import job_report
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, Exit, NodeReport, OomEvent, RankCard, RankReport
 from rankmem_proto.v1.rank_pb2 import Allocator, Coordinate, Identity, Oom
 from scenarios.replay import observations_of
-from support.records import GIB, ids, store_in
+from support.records import GIB, entries, ids, store_in
+from support.reports import as_json
 from support.scrape import scraped_samples
 
 EPOCH = 1_800_000_000.0
@@ -69,7 +69,8 @@ class Bench:
         asyncio.run(start_and_stop())
 
     def stored(self):
-        return [self.store.get(entry["record_id"]).document(with_timeline=True) for entry in self.store.entries()]
+        records = (self.store.get(entry.record_id) for entry in entries(self.store))
+        return [as_json(each.report(with_timeline=True)) for each in records]
 
     def metric(self, name):
         return self.health.registry.get_sample_value(name)
@@ -112,7 +113,7 @@ def test_the_outcome(bench, last, outcome):
 def test_a_job_on_silent_nodes_is_not_called_running(bench):
     bench.hear(rank())
     bench.seconds += 60
-    assert asyncio.run(bench.history.entries(None, None))[0][0]["outcome"] == "unknown"
+    assert asyncio.run(bench.history.entries(None, None))[0][0].outcome == "unknown"
 
 
 def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
@@ -123,7 +124,7 @@ def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
         shown = {sample.name: sample.value for sample in scraped_samples(bench.fleet)}
         (listed,), _ = asyncio.run(bench.history.entries(None, None))
         return (
-            listed["outcome"],
+            listed.outcome,
             bench.stored()[0]["outcome"],
             shown.get("rankmem_job_lost"),
             shown.get("rankmem_job_ranks"),
@@ -135,13 +136,6 @@ def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
     assert after(1) == ("running", "running", 0, 1)
     after(400)
     assert after(25 * 3600) == ("lost", "lost", None, None)
-
-
-def test_an_oom_that_is_sent_again_after_a_restart_keeps_its_explanation():
-    def record(cause):
-        return Record("r", 1000, frozenset(), "failed", 0, {"ooms": [{"id": "o", "fatal": True, "cause": cause}]})
-
-    assert [oom["cause"] for oom in record("capacity").after(record("leak")).job["ooms"]] == ["leak"]
 
 
 def test_a_restart_is_one_record_and_an_id_used_again_is_another(bench):
@@ -165,9 +159,9 @@ def test_a_job_that_outlives_its_collector_is_one_record_with_both_halves(tmp_pa
     after = Bench(tmp_path, seconds=100)
     after.hear(rank(1, process="second", gib=2))  # not the process that named the record
     (entry,), _ = asyncio.run(after.history.entries(None, None))
-    assert (entry["record_id"], entry["outcome"], entry["started_at"]) == (first["record_id"], "running", EPOCH + 1)
+    assert (entry.record_id, entry.outcome, entry.started_at) == (first["record_id"], "running", EPOCH + 1)
     live, _ = asyncio.run(after.history.record(first["record_id"], None))
-    assert live.timeline.document()[1]["recent_peak_bytes"] == [GIB, GIB, GIB, 2 * GIB]
+    assert live.timeline.report()[1].recent_peak_bytes == [GIB, GIB, GIB, 2 * GIB]
 
     after.hear(rank(0, gib=30, status=0), rank(1, process="second", gib=2, status=0))
     after.tick()
@@ -188,17 +182,8 @@ def test_how_often_a_job_was_stored_on_the_way_leaves_no_trace(name, bench):
     bench.stop()
     for job in bench.fleet.jobs():
         (stored,) = (each for each in bench.stored() if each["job_id"] == job.job_id)
-        expected = json.loads(json.dumps(job_document(job, bench.fleet)))
+        expected = as_json(job_report(job, bench.fleet))
         assert {key: stored[key] for key in expected} == expected
-
-
-def test_a_collector_that_hears_only_a_rank_s_exit_keeps_its_figures_but_not_its_forecast():
-    def record(**figures):
-        return Record("r", 1000, frozenset(), "failed", 0, {"ranks": [{"rank": 0, **figures}]})
-
-    before = record(cards=[{"headroom_bytes": GIB}], headroom_bytes=GIB, eta_seconds=60, risk_severity="critical")
-    (merged,) = record(cards=[], headroom_bytes=None, eta_seconds=None, risk_severity=None).after(before).job["ranks"]
-    assert (merged["headroom_bytes"], merged["eta_seconds"], merged["risk_severity"]) == (GIB, None, None)
 
 
 def test_a_long_job_is_stored_as_it_goes_but_seldom(bench):
@@ -206,7 +191,7 @@ def test_a_long_job_is_stored_as_it_goes_but_seldom(bench):
     for _ in range(360):
         bench.hear(rank(), after=10)
         bench.tick()
-        stored_at |= {entry["as_of"] for entry in bench.store.entries()}
+        stored_at |= {entry.as_of for entry in entries(bench.store)}
     assert 12 <= len(stored_at) <= 30
     assert max(stored_at) >= EPOCH + bench.seconds - 300
 
@@ -218,7 +203,7 @@ def test_a_large_fleet_s_jobs_are_not_all_stored_at_once(bench):
         bench.hear(*busy, after=10)
         bench.fleet.live_ranks = 15_400
         bench.tick()
-        counts.append(len(bench.store.entries()))
+        counts.append(len(entries(bench.store)))
     assert (counts[0], counts[-1]) == (0, 40)
     assert max(later - earlier for earlier, later in pairwise(counts)) <= 8
 
@@ -249,7 +234,7 @@ def test_a_large_job_keeps_the_ranks_that_matter(bench):
 
 
 def test_jobs_wait_for_a_folder_that_cannot_be_written_but_not_without_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "WAITING_JOBS", 3)
+    monkeypatch.setattr(service, "WAITING_JOBS", 3)
     (tmp_path / "data").touch()
     bench = Bench(tmp_path / "data")
     for number in range(5):
@@ -260,7 +245,7 @@ def test_jobs_wait_for_a_folder_that_cannot_be_written_but_not_without_bound(tmp
     assert "its folder is a file" in bench.said[0]
     assert (bench.metric("rankmem_history_writable"), bench.metric("rankmem_history_dropped_jobs_total")) == (0, 2)
     (tmp_path / "data").unlink()
-    bench.hear(after=keeper.RETRY_SECONDS)
+    bench.hear(after=service.RETRY_SECONDS)
     bench.tick()
     assert ids(bench.store) == ["job4", "job3", "job2"]
     assert bench.metric("rankmem_history_writable") == 1
@@ -299,4 +284,4 @@ def test_each_change_to_or_from_a_fatal_or_unknown_oom_is_stored_at_once(tmp_pat
     report.exit.SetInParent()
     bench.hear(report)
     bench.tick()
-    assert [(entry["outcome"], entry["unknown_oom_rank"]) for entry in bench.store.entries()] == [("ended", 0)]
+    assert [(entry.outcome, entry.unknown_oom_rank) for entry in entries(bench.store)] == [("ended", 0)]

@@ -1,4 +1,4 @@
-"""Keeps readers from crowding out reports: however many ask, an answer is worked out once and kept for a while."""
+"""However many readers ask, an answer is worked out once and kept for a while, so that ingest keeps its time."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ LEAST_SECONDS, MOST_SECONDS = 1.0, 15.0
 KEPT_FOR_COSTS = 5  # a slow answer is kept this many times as long as it took
 
 
-class Shared(Generic[Answer]):
+class AnswerCache(Generic[Answer]):
     def __init__(self, work: Callable[[str], Coroutine[Any, Any, Answer]]) -> None:
         self._work = work
         self._answers: dict[str, asyncio.Task[Answer]] = {}

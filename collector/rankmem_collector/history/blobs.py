@@ -1,0 +1,67 @@
+"""A record as the three blobs of its row. Each is {"COLUMN": ...} in JSON, under zlib, which adds a checksum."""
+
+import zlib
+from typing import TypeVar
+
+import msgspec
+
+from rankmem_collector.history.records import Record
+from rankmem_collector.history.timeline import Timeline
+from rankmem_core.report.codec import recast
+from rankmem_core.report.entry import JobEntry
+from rankmem_core.report.job import JobReport, Outcome, ReportedTimeline
+from rankmem_core.report.outcome import with_oom
+
+Content = TypeVar("Content")
+
+
+class UnreadableJobError(Exception):
+    """One row is damaged, or has a value that only a newer release knows."""
+
+
+class _StoredEntry(JobEntry, kw_only=True):
+    running_until: float
+
+
+class _StoredRecord(msgspec.Struct):
+    record_id: str
+    uid: int | None
+    links: frozenset[str]
+    ending: Outcome
+    as_of: float
+    job: JobReport
+    running_until: float
+
+
+def pack(record: Record) -> dict[str, bytes]:
+    """By column."""
+    contents = {
+        "entry": recast(record.entry(), _StoredEntry, running_until=record.running_until),
+        "record": _StoredRecord(*(getattr(record, name) for name in _StoredRecord.__struct_fields__)),
+        "timeline": record.timeline.report(),
+    }
+    return {column: zlib.compress(msgspec.json.encode({column: content})) for column, content in contents.items()}
+
+
+def unpack_entry(blob: bytes, now: float) -> JobEntry:
+    stored = _unpack(blob, "entry", _StoredEntry)
+    if stored.outcome == "running" and now > stored.running_until:
+        stored.outcome, stored.stuck_rank = with_oom("unknown", has_fatal_oom=stored.oom_cause is not None), None
+    return recast(stored, JobEntry)
+
+
+def unpack_record(blob: bytes, timeline_blob: bytes | None = None) -> Record:
+    ranks = [] if timeline_blob is None else _unpack(timeline_blob, "timeline", list[ReportedTimeline])
+    stored = _unpack(blob, "record", _StoredRecord)
+    fields = {name: getattr(stored, name) for name in stored.__struct_fields__}
+    return Record(**fields, timeline=Timeline.from_report(ranks))
+
+
+def _unpack(blob: bytes, column: str, content: type[Content]) -> Content:
+    try:
+        wrapped = msgspec.json.decode(zlib.decompress(blob), type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(wrapped[column], type=content)
+    except msgspec.ValidationError as error:
+        raise UnreadableJobError(f"its {column} may be from a newer rankmem ({error})") from None
+    except (zlib.error, msgspec.DecodeError, TypeError, KeyError):
+        raise UnreadableJobError(f"its {column} is damaged") from None

@@ -1,0 +1,57 @@
+"""A job in brief, as lists have it."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from msgspec import field
+
+from rankmem_core.alerts.hysteresis import SEVERITIES, Severity
+from rankmem_core.report.codec import recast
+from rankmem_core.report.job import JobReport, Outcome, Run
+from rankmem_core.report.outcome import first_fatal_oom, outcome, stuck_ooms, unknown_ooms
+from rankmem_core.report.tightest import tightest_rank
+
+
+class JobEntry(Run, kw_only=True):
+    record_id: str
+    outcome: Outcome
+    as_of: float
+    rank_count: int = 0
+    steps: int | None = None
+    peak_allocated_bytes: int | None = None  # the highest of any rank
+    headroom_bytes: int | None = None  # the least
+    alert_names: list[str] = field(default_factory=list, name="alerts")
+    worst_severity: Severity | None = None
+    oom_rank: int | None = None
+    oom_cause: str | None = None
+    stuck_rank: int | None = None
+    unknown_oom_rank: int | None = None
+
+
+Entry = TypeVar("Entry", bound=JobEntry)
+
+
+def entry_of(job: JobReport, record_id: str, as_of: float) -> JobEntry:
+    oom, tightest = first_fatal_oom(job), tightest_rank(job)
+    peaks = (rank.peak_allocated_bytes for rank in job.ranks if rank.peak_allocated_bytes is not None)
+    return recast(
+        job,
+        JobEntry,
+        record_id=record_id,
+        outcome=outcome(job),
+        as_of=as_of,
+        rank_count=len(job.ranks),
+        steps=job.steps,
+        peak_allocated_bytes=max(peaks, default=None),
+        headroom_bytes=tightest and tightest.headroom_bytes,
+        alert_names=sorted({alert.name for alert in job.alerts}),
+        worst_severity=max((alert.severity for alert in job.alerts), key=SEVERITIES.index, default=None),
+        oom_rank=oom and oom.rank,
+        oom_cause=oom and oom.cause,
+        stuck_rank=next((oom.rank for oom in stuck_ooms(job)), None),
+        unknown_oom_rank=next((oom.rank for oom in unknown_ooms(job)), None),
+    )
+
+
+def newest_first(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (entry.started_at or 0, entry.record_id), reverse=True)

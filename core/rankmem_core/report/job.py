@@ -1,0 +1,230 @@
+"""The job report: what `--report` writes, history stores, and every view draws.
+
+A field's name is its JSON key, unless `field(name=...)` gives another. Keys are only ever added, each with a default
+that says "not known", so that stored reports still open. Times are Unix seconds. An UNSET field is left out.
+"""
+
+from typing import Literal, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType, field
+
+from rankmem_core.alerts.hysteresis import Severity
+from rankmem_core.oom.log import Outcome as OomOutcome
+from rankmem_core.report.hook_faults import HookFault
+
+# "ended": not every exit status is known. "unknown": its nodes or its collector fell silent. "lost": for minutes.
+Outcome = Literal["running", "finished", "oom", "failed", "ended", "unknown", "lost"]
+Sizes = dict[str, int]  # bytes, by the keys of stack.PARTS
+
+
+class ReportedGpu(Struct, kw_only=True, gc=False):
+    """One rank's figures on one GPU."""
+
+    gpu_uuid: str | None = None
+    gpu_index: int | None = None
+    total_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    peak_allocated_bytes: int | None = None
+    recent_peak_bytes: int | None = None
+    cached_bytes: int | None = None
+    non_torch_bytes: int | None = None
+    process_bytes: int | None = None
+    stray_bytes: int | None = None
+    other_bytes: int | None = None
+    sibling_bytes: int | None = None
+    limit_bytes: int | None = None
+    cap_bytes: int | None = None
+    headroom_bytes: int | None = None  # once the rank has ended, the least that it had
+    retries: int | None = None
+
+
+class ReportedRank(ReportedGpu):
+    """The inherited figures are those of its tightest GPU."""
+
+    rank: int
+    node: str | None = None
+    pid: int | None = None
+    state: Literal["live", "silent", "ended"] | None = None
+    exit_status: int | None = None
+    last_exit_status: int | UnsetType | None = UNSET  # of its last process, which after a restart is another
+    probed: bool | None = None
+    hook_faults: list[HookFault] | None = None
+    pp_stage: int | None = None
+    coordinates: dict[str, int] = field(default_factory=dict)
+    steps: int | None = None
+    host_bytes: int | None = None
+    eta_seconds: float | None = None
+    risk_cause: str | None = None
+    risk_severity: Severity | None = None
+    breakdown: Sizes | None = field(default=None, name="parts")
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    gpus: list[ReportedGpu] = field(default_factory=list, name="cards")
+
+    @property
+    def final_status(self) -> int | None:
+        return self.exit_status if self.last_exit_status is UNSET else self.last_exit_status
+
+    @property
+    def need_bytes(self) -> int | None:
+        """The peak that its headroom is measured from; or NVML's figure, where that is all there is."""
+        if self.state != "ended" and self.recent_peak_bytes is not None:
+            return self.recent_peak_bytes
+        return self.process_bytes if self.peak_allocated_bytes is None else self.peak_allocated_bytes
+
+
+class ReportedAlert(Struct, kw_only=True):
+    name: str
+    severity: Severity
+    rank: int | None = None
+    cause: str = "unknown"
+    fired_at: float
+    resolved_at: float | None = None
+    summary: str = ""  # as it fired
+    latest_summary: str = ""
+
+
+class ReportedSettings(Struct, frozen=True, omit_defaults=True):
+    """How the job is set up. What is not known is left out of the JSON."""
+
+    zero_stage: int | None = None
+    offload_optimizer: str | None = None
+    offload_parameters: str | None = None
+    micro_batch_size: int | None = None
+    accumulation_steps: int | None = None
+    fsdp: int | None = None
+    ddp: bool | None = None
+    gradient_checkpointing: bool | None = None
+    quantized: bool | None = None
+    weights_dtype: str | None = None
+    trainable_dtype: str | None = None
+    optimizer: str | None = None
+    sharded_optimizer: bool | None = None
+    allocator: str | None = None
+    trainable_share: float | None = None
+
+
+NO_SETTINGS = ReportedSettings()
+
+
+class ReportedLine(Struct):
+    file: str
+    number: int
+    function: str
+
+
+class ReportedTensorGroup(Struct):
+    count: int
+    size_bytes: int
+    shape: str
+    dtype: str
+    graph_nodes: int
+
+
+class ReportedProcess(Struct):
+    """Another process on the GPU."""
+
+    pid: int
+    used_bytes: int | None = None
+    role: str | None = None
+    user: str | None = None
+    command: str | None = None
+    foreign_pid: bool | None = None  # it is numbered in another PID namespace
+
+
+class ReportedOom(Struct, kw_only=True):
+    id: str
+    rank: int
+    node: str | None = None
+    pid: int | None = None
+    gpu_uuid: str | None = None
+    gpu_index: int | None = None
+    at: float
+    step: int  # the one that failed, counted from 1
+    phase: str | None = None
+    line: ReportedLine | None = None
+    source: str | None = None
+    first: bool = False  # to fail, in one attempt at the job
+    ran_out_afterwards: list[int] = field(default_factory=list)
+    died_afterwards: list[int] = field(default_factory=list)
+    outcome: OomOutcome
+    settled_at: float | None = None  # when its agent last gave an outcome
+    fatal: bool = False
+    cause: str = "unknown"  # not an enum, since a newer collector may know more causes
+    headline: str = ""
+    summary: str = ""
+    evidence: list[str] = field(default_factory=list)
+    unknowns: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    requested_bytes: int | None = None
+    needed_bytes: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    gpu_bytes: int | None = field(default=None, name="card_bytes")
+    breakdown: Sizes | None = field(default=None, name="account")
+    largest_free_bytes: int | None = None
+    tensor_groups: list[ReportedTensorGroup] = field(default_factory=list, name="piles")
+    others: list[ReportedProcess] = field(default_factory=list)
+    settings: ReportedSettings = NO_SETTINGS
+    snapshot: str | None = None
+
+
+class ReportedTimeline(Struct):
+    """One rank's memory over time. Each list has a figure for each interval."""
+
+    rank: int
+    interval_seconds: float
+    at: list[float]
+    steps: list[int | None]
+    allocated_low_bytes: list[int | None]
+    recent_peak_bytes: list[int | None]
+    reserved_bytes: list[int | None]
+    process_bytes: list[int | None]
+    limit_bytes: list[int | None]
+    headroom_bytes: list[int | None]
+
+
+class Run(Struct, kw_only=True):
+    """One run of a job: what its report and its entry in a list both have."""
+
+    name: str | UnsetType = UNSET  # what selects it on a command line, such as train@2
+    job_id: str = "unnamed"
+    user: str | None = None
+    program: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    world_size: int | None = None
+    # History adds these three.
+    record_id: str | UnsetType = UNSET
+    outcome: Outcome | UnsetType = UNSET
+    as_of: float | UnsetType = UNSET
+
+    @property
+    def base_id(self) -> str:
+        """The job id with no ~UID suffix, which depends on which of two owners a collector heard first."""
+        return self.job_id.partition("~")[0]
+
+    def seconds_until(self, at: float) -> float:
+        return 0.0 if self.started_at is None else max(0.0, at - self.started_at)
+
+
+AnyRun = TypeVar("AnyRun", bound=Run)
+
+
+class JobReport(Run, kw_only=True):
+    account: str | None = None
+    namespace: str | None = None
+    launcher: str | None = None
+    ranks: list[ReportedRank]
+    alerts: list[ReportedAlert] = field(default_factory=list)
+    ooms: list[ReportedOom] = field(default_factory=list)
+    caught_ooms: int = 0  # more than `ooms` lists, if the job caught many
+    settings: ReportedSettings = NO_SETTINGS
+    timeline: list[ReportedTimeline] | UnsetType = UNSET
+
+    @property
+    def steps(self) -> int | None:
+        return max((rank.steps for rank in self.ranks if rank.steps is not None), default=None)

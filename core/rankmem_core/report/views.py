@@ -1,0 +1,59 @@
+"""What the page and `rankmem top` draw: a job, or its row in a list, with the verdict and the bars worked out."""
+
+import math
+
+from msgspec import field
+
+from rankmem_core.report.codec import recast
+from rankmem_core.report.entry import JobEntry
+from rankmem_core.report.job import JobReport, ReportedRank, Sizes
+from rankmem_core.report.outcome import outcome, stuck_ooms
+from rankmem_core.report.stack import stack
+from rankmem_core.report.tightest import tightest_first, tightest_rank
+from rankmem_core.report.verdict import LEVELS, Verdict, brief_verdict, verdict
+
+
+class RankView(ReportedRank, kw_only=True):
+    bar_peak_bytes: int | None = field(name="need_bytes")
+    stack: Sizes
+
+
+class JobView(JobReport, kw_only=True):
+    ranks: list[RankView]  # type: ignore[assignment]  # a view is only read, so the narrower list is safe
+    verdict: Verdict
+    stuck_ranks: list[int]
+    tightest_first: list[int] = field(name="fullest_first")
+
+
+class JobRow(JobEntry, kw_only=True):
+    verdict: Verdict
+    stack: Sizes  # of its tightest rank
+
+
+def job_view(job: JobReport) -> JobView:
+    return recast(
+        job,
+        JobView,
+        outcome=outcome(job),
+        ranks=[recast(rank, RankView, bar_peak_bytes=rank.need_bytes, stack=stack(rank)) for rank in job.ranks],
+        verdict=verdict(job),
+        stuck_ranks=[oom.rank for oom in stuck_ooms(job)],
+        tightest_first=[rank.rank for rank in tightest_first(job.ranks)],
+    )
+
+
+def job_row(entry: JobEntry, job: JobReport | None = None) -> JobRow:
+    """Without the whole `job` it has a briefer verdict, and no bar."""
+    tightest = tightest_rank(job) if job else None
+    return recast(
+        entry, JobRow, verdict=verdict(job) if job else brief_verdict(entry), stack=stack(tightest) if tightest else {}
+    )
+
+
+def by_risk(row: JobRow) -> tuple[float, ...]:
+    """Sorts live jobs by level, time left and headroom, and then the rest, newest first."""
+    newness = -(row.started_at or 0)
+    if row.outcome != "running":
+        return 1, newness
+    eta, headroom = (math.inf if each is None else each for each in (row.verdict.eta_seconds, row.headroom_bytes))
+    return 0, LEVELS.index(row.verdict.level), eta, headroom, newness
