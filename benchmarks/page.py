@@ -13,7 +13,7 @@ from rankmem_cli.top.browsing import Browser
 from rankmem_cli.top.feed import snapshot_of
 from rankmem_cli.top.screens import screen
 from rankmem_client.client import Client
-from rankmem_collector.web.cache import KEPT_FOR_COSTS, LEAST_SECONDS, MOST_SECONDS
+from rankmem_collector.web.cache import KEEP_FACTOR, LEAST_SECONDS, MOST_SECONDS
 from support.browser import chromium
 from support.stage import Stage, made_up
 
@@ -44,7 +44,7 @@ def time_views(browser, stage, job_id, times):
         with browser.new_page() as page:
             page.goto(f"{stage.url}/{fragment}", wait_until="commit")
             figures = {"page": page.evaluate(PAINTED, selector), "of which API": page.evaluate(API_SECONDS)}
-        expires_at = time.monotonic() + min(MOST_SECONDS, max(LEAST_SECONDS, KEPT_FOR_COSTS * figures["of which API"]))
+        expires_at = time.monotonic() + min(MOST_SECONDS, max(LEAST_SECONDS, KEEP_FACTOR * figures["of which API"]))
         figures["top's refresh"] = timed(lambda: snapshot_of(current_jobs([client], job_id, None)))
         figures["top's key"] = timed(lambda: (top.press("down"), screen(top, "", 79, 24)))
         rounds.append(figures)

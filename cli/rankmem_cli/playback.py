@@ -9,13 +9,12 @@ import click
 from google.protobuf.json_format import ParseError
 
 from rankmem_agent import recording
-from rankmem_agent.service import linked_agent
 from rankmem_cli.past.timelines import with_timelines
+from rankmem_cli.wiring import Wiring, wired
 from rankmem_client.client import Client
 from rankmem_collector.query import find_jobs
-from rankmem_collector.service import CollectorSettings, running_collector
+from rankmem_collector.service import CollectorSettings
 from rankmem_core.report.job import JobReport
-from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.observation_pb2 import Observation
 from rankmem_proto.v1.query_pb2 import JobsRequest
 
@@ -37,30 +36,30 @@ async def play_once(
     recordings: Sequence[Sequence[Observation]], settings: CollectorSettings, *, timelines: bool = False
 ) -> list[JobReport]:
     """Returns the jobs that were run, and not their neighbours."""
-    async with running_collector(settings) as collector, collector.private_door() as (target, trust):
+    async with wired(settings) as wiring:
+        assert wiring.own
         for number, observations in enumerate(recordings, 1):
-            await _play(observations, f"node-{number}", target, trust, real_time=False)
-        run_ids = dict.fromkeys(run_id for job in collector.fleet.jobs() for run_id in job.run_ids if run_id)
-        jobs = [job for run_id in run_ids for job in find_jobs(collector.fleet, JobsRequest(run_id=run_id))]
-        client = Client(collector=target, trust=trust)
+            await _play(observations, f"node-{number}", wiring, real_time=False)
+        run_ids = dict.fromkeys(run_id for job in wiring.own.fleet.jobs() for run_id in job.run_ids if run_id)
+        jobs = [job for run_id in run_ids for job in find_jobs(wiring.own.fleet, JobsRequest(run_id=run_id))]
+        client = Client(collector=wiring.collectors, trust=wiring.trust)
         return await asyncio.to_thread(with_timelines, jobs, client) if timelines else jobs
 
 
 async def loop(recordings: Sequence[Sequence[Observation]], settings: CollectorSettings) -> None:
     async def again_and_again(observations: Sequence[Observation], node: str) -> None:
         while True:
-            await _play(observations, node, target, trust, real_time=True)
+            await _play(observations, node, wiring, real_time=True)
             await asyncio.sleep(PAUSE_SECONDS)
 
-    async with running_collector(settings) as collector, collector.private_door() as (target, trust):
-        url = collector.http_url
+    async with wired(settings) as wiring:
+        assert wiring.own
+        url = wiring.own.http_url
         click.echo(f"Playing in real time until Ctrl-C. The page is at {url}/\nMetrics are at {url}/metrics")
         await asyncio.gather(*(again_and_again(each, f"node-{number}") for number, each in enumerate(recordings, 1)))
 
 
-async def _play(
-    observations: Sequence[Observation], node: str, collector: str, trust: ClientTrust, *, real_time: bool
-) -> None:
-    async with linked_agent(node, collector, trust) as agent:
+async def _play(observations: Sequence[Observation], node: str, wiring: Wiring, *, real_time: bool) -> None:
+    async with wiring.agent(node) as agent:
         await agent.follow(recording.play(observations, real_time=real_time), lossless=True)
         agent.leave()

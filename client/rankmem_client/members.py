@@ -16,7 +16,7 @@ Resolver = Callable[[str], list[str]]  # from a name to its addresses, or OSErro
 
 @dataclass(frozen=True)
 class Member:
-    key: str  # what jobs are hashed against; a name with one address keeps its jobs when that address changes
+    key: str  # what jobs are hashed against: the name if it has one address, which may then change; else the address
     name: str  # what its certificate must say
     address: Address | None  # None: the name was not found
 

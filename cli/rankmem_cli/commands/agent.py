@@ -1,7 +1,6 @@
 """`rankmem agent`: the node daemon."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from pathlib import Path
@@ -52,37 +51,36 @@ def agent(
 ) -> None:
     """Watch this node's cards, processes and ranks."""
     daemon.quieten_grpc()
-    from rankmem_agent.service import AgentSettings, claim_socket, linked_agent, live_sources
+    from rankmem_agent.service import AgentSettings, claim_socket, live_sources
+    from rankmem_cli.wiring import Wiring, wired
 
     # --data-dir reaches the command only as a part of `history`, and the spool needs it with --no-history too.
     data_dir: Path = click.get_current_context().params["data_dir"]
-    idle = options.typed_except("--collector", "--socket", "--node", "--data-dir", *CLIENT_FLAGS)
+    ignored = options.typed_except("--collector", "--socket", "--node", "--data-dir", *CLIENT_FLAGS)
+    if collector is None:
+        from rankmem_collector.service import CollectorSettings
+
+        check_folder(history)
+        reports_to: Wiring | CollectorSettings = CollectorSettings(listen, http, server_trust, alerts, history)
+    else:
+        reports_to = Wiring(collector, trust)
 
     async def work() -> None:
         claim_socket(Path(socket_path))  # a second agent stops here, before it touches the first one's files
-        async with contextlib.AsyncExitStack() as stack:
-            if collector is None:
-                from rankmem_collector.service import CollectorSettings, running_collector
-
-                settings = CollectorSettings(listen, http, server_trust, alerts, history)
-                own = await stack.enter_async_context(running_collector(settings))
-                way = await stack.enter_async_context(own.private_door())
-            else:
-                way = collector, trust
-                if idle:
-                    log.warning("with --collector no collector runs inside, so these have no effect: %s", idle)
-            running = await stack.enter_async_context(linked_agent(node, *way, data_dir=data_dir))
-            fd_store = daemon.socket_store("last-words")  # systemd holds the socket under this name across upgrades
-            sources = AgentSettings(node, Path(socket_path), fd_store=fd_store)
-            observations = await stack.enter_async_context(live_sources(sources, running.uplink))
+        if collector and ignored:
+            log.warning("with --collector no collector runs inside, so these have no effect: %s", ignored)
+        fd_store = daemon.socket_store("last-words")  # systemd holds the socket under this name across upgrades
+        async with (
+            wired(reports_to) as wiring,
+            wiring.agent(node, data_dir) as running,
+            live_sources(AgentSettings(node, Path(socket_path), fd_store=fd_store), running.uplink) as observations,
+        ):
             log.info("node %s is listening for ranks on %s", node, socket_path)
-            if collector is None:
-                log.info("running a collector inside; metrics are at %s/metrics", own.http_url)
+            if wiring.own:
+                log.info("running a collector inside; metrics are at %s/metrics", wiring.own.http_url)
             await asyncio.gather(
                 running.follow(observations),
                 daemon.supervised(lambda: time.monotonic() - running.observed_at < STALLED_SECONDS),
             )
 
-    if collector is None:
-        check_folder(history)
     daemon.serve(work())

@@ -73,45 +73,47 @@ def run(
     history = history and dataclasses.replace(history, warn=history_problems.append)
     with contextlib.ExitStack() as monitoring:
         watched, url_query = None, ""
-        with _never_in_the_way("cannot monitor this job, so it runs unwatched"), _loading_quickly(alerts):
+        with _sparing_the_job("cannot monitor this job, so it runs unwatched"), _loading_quickly(alerts):
             from rankmem_cli.running import queries
 
             if record or not local_socket.answers(socket_path):
                 from rankmem_cli.running.monitor import ReportsTo, own_collector, private_monitor
+                from rankmem_cli.wiring import Wiring
 
                 if collector:
-                    reports_to: ReportsTo = collector, trust
-                    _name_idle_flags("that collector has its own settings", *_FLAGS_OF_OWN_AGENT)
+                    reports_to: ReportsTo = Wiring(collector, trust)
+                    _name_ignored_flags("that collector has its own settings", *_FLAGS_OF_OWN_AGENT)
                 else:
                     reports_to, url_query = own_collector(http, trust, alerts, history)
                 socket_path = monitoring.enter_context(private_monitor(node, reports_to, record))
             else:
-                _name_idle_flags(f"the agent at {socket_path} watches this job")
+                _name_ignored_flags(f"the agent at {socket_path} watches this job")
             watched = os.path.abspath(socket_path)
             env = _with_probe(env, watched, run_id, job_id)
             queries.announce(watched, url_query)
         job.start(env)
         status = job.wait()
-        with _never_in_the_way("no summary"):
+        with _sparing_the_job("no summary"):
             if watched:
                 jobs = queries.final_jobs(watched, run_id)
                 _show(jobs)
-        with _never_in_the_way("the report has no timeline"):
+        with _sparing_the_job("the report has no timeline"):
             if watched and jobs and report_file.is_page(report):
                 jobs = queries.with_their_timelines(jobs, watched)
-        with _never_in_the_way("monitoring did not stop cleanly"):
+        with _sparing_the_job("monitoring did not stop cleanly"):
             monitoring.close()
     job.reap()
     for problem in history_problems:
         say(problem)
-    with _never_in_the_way("no report"):
+    with _sparing_the_job("no report"):
         if report:
             report_file.write(report, jobs)
     exit_as(status)
 
 
 @contextlib.contextmanager
-def _never_in_the_way(consequence: str) -> Iterator[None]:
+def _sparing_the_job(consequence: str) -> Iterator[None]:
+    """A failure of monitoring is only said, and changes neither the job nor its exit status."""
     try:
         yield
     except (Exception, SystemExit) as error:  # rich exits when its reader has gone
@@ -123,7 +125,7 @@ def _loading_quickly(alerts: AlertSettings) -> Iterator[None]:
     """The job waits while libraries load."""
     if not alerts.alertmanagers:  # aiohttp parses every public CA as it loads, and only a push could need one
         os.environ["SSL_CERT_FILE"] = os.devnull
-    gc.disable()  # what they make is never garbage
+    gc.disable()  # imports make no garbage
     try:
         yield
     finally:
@@ -131,9 +133,9 @@ def _loading_quickly(alerts: AlertSettings) -> Iterator[None]:
         gc.enable()
 
 
-def _name_idle_flags(reason: str, *in_use: str) -> None:
-    if idle := options.typed_except("--report", "--job-id", "--socket", *in_use):
-        say(f"{reason}, so these have no effect: {idle}")
+def _name_ignored_flags(reason: str, *in_use: str) -> None:
+    if ignored := options.typed_except("--report", "--job-id", "--socket", *in_use):
+        say(f"{reason}, so these have no effect: {ignored}")
 
 
 def _with_probe(env: Mapping[str, str], socket_path: str, run_id: str, job_id: str | None) -> dict[str, str]:

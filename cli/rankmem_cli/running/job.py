@@ -65,7 +65,7 @@ class Job:
             if ended := os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
             received = signal.sigwaitinfo({*FORWARDED, signal.SIGCHLD})
-            if received.si_signo != signal.SIGCHLD and not self._has_it_too(received):
+            if received.si_signo != signal.SIGCHLD and not self._job_got_it_too(received):
                 os.kill(self._pid, received.si_signo)
 
     def reap(self) -> None:
@@ -80,7 +80,7 @@ class Job:
         # A script with no #! line is for the shell, as it would be under env or nohup.
         return self._spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], env)
 
-    def _has_it_too(self, received: signal.struct_siginfo) -> bool:
+    def _job_got_it_too(self, received: signal.struct_siginfo) -> bool:
         """A terminal signals the whole process group, and to many jobs a second Ctrl-C means "quit at once"."""
         if received.si_code != _SI_KERNEL or os.getpgid(self._pid) != os.getpgrp():
             return False

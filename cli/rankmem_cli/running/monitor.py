@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from rankmem_agent import recording
-from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, linked_agent, live_sources
+from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, live_sources
 from rankmem_cli.views.plain import say
+from rankmem_cli.wiring import Wiring, wired
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.settings import HistorySettings
-from rankmem_collector.service import CollectorSettings, running_collector
+from rankmem_collector.service import CollectorSettings
 from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
 from rankmem_proto.credentials import Tls, Tokens
 from rankmem_proto.trust import ClientTrust, ServerTrust
@@ -24,15 +25,15 @@ from rankmem_proto.v1.observation_pb2 import Observation
 START_SECONDS = 15.0
 STOP_SECONDS = 10.0  # for the last reports, and then for history to store the job
 
-ReportsTo = tuple[str, ClientTrust] | CollectorSettings
+ReportsTo = Wiring | CollectorSettings
 
 
 def own_collector(
     http: Address, trust: ClientTrust, alerts: AlertSettings, history: HistorySettings | None
 ) -> tuple[CollectorSettings, str]:
-    """Also returns the query that opens its pages, which never holds the user's own token."""
+    """The collector's settings, and the URL query that opens its page, which never holds the user's own token."""
     token = trust.token or Tokens(secrets.token_hex(16))
-    # On loopback, a certificate that the user has set up is one for showing to collectors.
+    # With the page on loopback, the user's certificate can only be meant as a client's, so the page does not use it.
     tls = Tls(trust.tls.cert, trust.tls.key, None) if trust.tls and trust.tls.cert and not http.is_loopback else None
     server_trust = ServerTrust(tls, reader_tokens=token, insecure=trust.insecure)
     try:
@@ -80,24 +81,24 @@ def private_monitor(node: str, collector: ReportsTo, record: Path | None) -> Ite
 async def _serve(
     settings: AgentSettings,
     collector: ReportsTo,
-    kept: list[Observation] | None,
+    record: list[Observation] | None,
     started: concurrent.futures.Future[None],
     stopping: concurrent.futures.Future[None],
 ) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-        if isinstance(collector, CollectorSettings):
-            own = await stack.enter_async_context(running_collector(collector))
-            collector = await stack.enter_async_context(own.private_door())
-        agent = await stack.enter_async_context(linked_agent(settings.node, *collector))
-        observations = await stack.enter_async_context(live_sources(settings, agent.uplink))
-        following = asyncio.create_task(agent.follow(observations if kept is None else _keeping(observations, kept)))
+    async with (
+        wired(collector) as wiring,
+        wiring.agent(settings.node) as agent,
+        live_sources(settings, agent.uplink) as observations,
+    ):
+        followed = observations if record is None else _recorded(observations, record)
+        following = asyncio.create_task(agent.follow(followed))
         started.set_result(None)
         await asyncio.wrap_future(stopping)
         following.cancel()
         agent.leave()
 
 
-async def _keeping(observations: AsyncIterator[Observation], kept: list[Observation]) -> AsyncIterator[Observation]:
+async def _recorded(observations: AsyncIterator[Observation], record: list[Observation]) -> AsyncIterator[Observation]:
     async for observation in observations:
-        kept.append(observation)
+        record.append(observation)
         yield observation

@@ -8,7 +8,7 @@ from rankmem_core.report.views import RankView, job_view
 
 
 class Cursor:
-    """Stays on its item when the order changes; but until it is moved, it stays on the first."""
+    """Follows its item when the order changes. Until the user moves it, it stays on the first row."""
 
     def __init__(self) -> None:
         self.index = self._first = 0

@@ -13,7 +13,7 @@ from rankmem_proto.address import SetupError
 
 REFRESH_SECONDS = 1.0
 FRESH_OOM_SECONDS = 60.0  # a job that has just run out stays at the top, and does not drop out of sight
-REST_FOR_COSTS = 4  # a slow answer is followed by a pause this many times as long, to spare the collector
+PAUSE_FACTOR = 4  # a slow answer is followed by a pause this many times as long, to spare the collector
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Listed:
 class Snapshot:
     jobs: list[Listed] = field(default_factory=list)  # most at risk first
     at: float | None = None  # Unix seconds; None until the first answer
-    trouble: str = ""  # why there is none newer
+    trouble: str = ""  # why the last refresh failed
 
 
 def snapshot_of(jobs: list[JobReport], kept: list[Listed] | None = None) -> Snapshot:
@@ -70,14 +70,14 @@ class Feed:
     def _run(self) -> None:
         while True:
             self._woken.clear()
-            job_id, rest_seconds, began = self._job_id, 0.0, time.monotonic()
+            job_id, pause_seconds, began = self._job_id, 0.0, time.monotonic()
             try:
                 kept = [each for each in self._snapshot.jobs if job_id and each.row.job_id != job_id]
                 self._snapshot = snapshot_of(self._fetch(job_id), kept)
-                rest_seconds = REST_FOR_COSTS * (time.monotonic() - began)
+                pause_seconds = PAUSE_FACTOR * (time.monotonic() - began)
             except (SetupError, HistoryError) as error:
                 self._snapshot = replace(self._snapshot, trouble=str(error))
             except Exception as error:
                 self._fault = error
                 return
-            self._woken.wait(max(REFRESH_SECONDS, rest_seconds))
+            self._woken.wait(max(REFRESH_SECONDS, pause_seconds))

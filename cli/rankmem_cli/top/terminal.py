@@ -55,7 +55,7 @@ class Terminal:
         raise SystemExit(128 + signal.SIGHUP)
 
     def draw(self, lines: Sequence[Text]) -> None:
-        """Writes only the lines that have changed, which a slow link is glad of."""
+        """Writes only the lines that have changed, to spare a slow link."""
         with self._console.capture() as captured:
             for each in lines:
                 self._console.print(encodable(each, self._console.encoding), soft_wrap=True)
@@ -76,7 +76,7 @@ class Terminal:
         termios.tcsetattr(self._input, termios.TCSADRAIN, self._as_it_was)
 
     def _note_suspending(self, number: int, frame: object) -> None:
-        self._wants_suspending = True  # not in the middle of a drawing
+        self._wants_suspending = True  # done between two frames
 
     def _suspend(self) -> None:
         self._wants_suspending = False

@@ -28,7 +28,7 @@ Work = Callable[[sqlite3.Connection], Result]
 
 
 class HistoryError(Exception):
-    """Its text is one line for the user."""
+    """History cannot be read or written. The message is one line for the user."""
 
 
 class DamageError(Exception):
@@ -36,7 +36,7 @@ class DamageError(Exception):
 
 
 class _OutdatedError(Exception):
-    """Only a writer can migrate."""
+    """The file needs a migration, which only a writer can apply."""
 
 
 def make_private_folder(folder: Path) -> None:

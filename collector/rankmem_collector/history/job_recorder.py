@@ -36,7 +36,7 @@ class JobRecorder:
         self._stored_events: object = None if has_news else self.events()
 
     def events(self) -> object:
-        """Changes whenever something happens that should be on disk at once."""
+        """A value that changes whenever something happens that should be on disk at once."""
         job, alerts = self.job, self.job.alerts
         ooms = job.ooms.counts["fatal"], job.ooms.counts["unknown"]
         if len(job.roster.live) > LARGE_JOB_RANKS:
@@ -81,6 +81,7 @@ class JobRecorder:
         return min(CHECKPOINT_SECONDS, max(FIRST_CHECKPOINT_SECONDS, (now - self._began) / 4))
 
     def _links(self, process: Process) -> list[str]:
+        """Digests of the process and of its `rankmem run`, which are the same at every collector."""
         identity = process.identity
         names = [(process.track.node, identity.process_id), *([(identity.run_id,)] if identity.run_id else [])]
         return [
@@ -89,5 +90,5 @@ class JobRecorder:
 
 
 def _least_wait_seconds(fleet_ranks: int) -> float:
-    """A large fleet has no time for a young job's frequent checkpoints."""
+    """The least time between a job's checkpoints, which grows with the fleet."""
     return min(CHECKPOINT_SECONDS, fleet_ranks / CHECKPOINTED_RANKS_PER_SECOND)

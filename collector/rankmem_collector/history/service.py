@@ -129,7 +129,7 @@ class History:
         for recorder in sorted(unstored, key=lambda recorder: not recorder.is_due(now)):
             began = self._fleet.clock()
             if not await self._save(recorder, closing=True) and self._fleet.clock() - began >= CLOSING_WRITE_SECONDS:
-                return  # the rest would wait as long
+                return  # the disk hangs, and each other job would wait as long
 
     async def _save(self, recorder: JobRecorder, *, closing: bool) -> bool:
         if self._store is None:

@@ -1,6 +1,6 @@
 """Each rank's memory over time, in bounded space.
 
-A point covers an interval, and holds the worst of it: peaks and minimums survive any thinning. Intervals are a power of
+A point covers an interval, and holds its worst figures: peaks and minimums survive any thinning. Intervals are a power of
 two seconds long and start at its multiples, so series can be joined in any order, and more than once.
 """
 
@@ -27,7 +27,7 @@ JOB_POINTS = 1 << 17  # shared by a live job's ranks, since any of them may yet 
 KEPT_RANKS = 32
 
 _FOLDS = tuple(COLUMNS.values())
-_UNKNOWN = tuple(math.inf if fold is min else -math.inf for fold in _FOLDS)  # loses to any figure
+_UNKNOWN = tuple(math.inf if fold is min else -math.inf for fold in _FOLDS)  # which any figure replaces
 
 
 class Series:

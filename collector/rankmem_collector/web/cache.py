@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 Answer = TypeVar("Answer")
 LEAST_SECONDS, MOST_SECONDS = 1.0, 15.0
-KEPT_FOR_COSTS = 5  # a slow answer is kept this many times as long as it took
+KEEP_FACTOR = 5  # a slow answer is kept this many times as long as it took
 
 
 class AnswerCache(Generic[Answer]):
@@ -25,5 +25,5 @@ class AnswerCache(Generic[Answer]):
         try:
             return await self._work(key)
         finally:
-            seconds = min(MOST_SECONDS, max(LEAST_SECONDS, KEPT_FOR_COSTS * (time.monotonic() - began)))
+            seconds = min(MOST_SECONDS, max(LEAST_SECONDS, KEEP_FACTOR * (time.monotonic() - began)))
             asyncio.get_running_loop().call_later(seconds, self._answers.pop, key)

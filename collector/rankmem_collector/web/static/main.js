@@ -1,9 +1,9 @@
-// Follows the address, keeps the figures fresh, and says so when they are not.
+// Shows what the address names, refreshes it, and says so when a refresh fails.
 "use strict";
 
 const REFRESH_MS = 2000;
 const SETTLED_REFRESH_MS = 15000; // a job that has ended may yet restart
-const REST_FOR_COSTS = 5; // a slow refresh is followed by a pause this many times as long
+const PAUSE_FACTOR = 5; // a slow refresh is followed by a pause this many times as long
 
 const shown = { subject: null, answer: null, answeredAt: null, trouble: null };
 let timer = null;
@@ -27,7 +27,7 @@ async function refresh() {
   const isArrival = isElsewhere && shown.subject != null;
   Object.assign(shown, isElsewhere && { subject: subjectOf(place), answer: null }, news);
   const isSettled = !shown.trouble && shown.answer.job?.ended_at != null;
-  const pause = Math.max(isSettled ? SETTLED_REFRESH_MS : REFRESH_MS, REST_FOR_COSTS * (performance.now() - began));
+  const pause = Math.max(isSettled ? SETTLED_REFRESH_MS : REFRESH_MS, PAUSE_FACTOR * (performance.now() - began));
   if (!SAVED) timer = setTimeout(() => document.hidden || refresh(), Math.min(pause, SETTLED_REFRESH_MS));
   draw();
   if (isArrival) {
@@ -60,12 +60,12 @@ function header(job) {
     ? badge("warning", "not connected")
     : h("span.quiet", SAVED ? saved : "updates by itself");
   const hasList = SAVED?.jobs.length !== 1;
-  const trail = [
+  const breadcrumbs = [
     h("strong.brand", "rankmem"),
     hasList && h("a", { href: "#" }, "Jobs"),
     job && h("strong.here", job.job_id),
   ];
-  return [h("nav", trail), state];
+  return [h("nav", breadcrumbs), state];
 }
 
 addEventListener("hashchange", () =>

@@ -43,7 +43,7 @@ function postMortem(job, oom) {
     oom.account && [
       h("h3", `The card's ${size(sum(oom.account))} at that moment`),
       bar(oom.account),
-      account(oom.account),
+      breakdownTable(oom.account),
     ],
     facts([
       ["asked for", oom.requested_bytes != null && size(oom.requested_bytes)],

@@ -35,7 +35,7 @@ function unknownOoms(job) {
 }
 
 /** A table of parts with their sizes and shares. */
-function account(parts) {
+function breakdownTable(parts) {
   const wholeBytes = sum(parts);
   const share = (bytes) => (bytes < wholeBytes / 200 ? "<1%" : `${Math.round((100 * bytes) / wholeBytes)}%`);
   const row = ([key, bytes]) =>
@@ -45,7 +45,7 @@ function account(parts) {
       h("td.figure", size(bytes)),
       h("td.figure.quiet", share(bytes)),
     );
-  return wholeBytes > 0 && h("table.account", h("tbody", inOrder(parts).map(row)));
+  return wholeBytes > 0 && h("table.breakdown", h("tbody", inOrder(parts).map(row)));
 }
 
 function stateOf(rank) {
@@ -62,7 +62,7 @@ function rankPanel(rank) {
     "section.rank",
     h("h2", `Rank ${rank.rank}`),
     h("p.quiet", { title: rank.gpu_uuid }, place.filter(Boolean).join(" · ")),
-    account(rank.stack),
+    breakdownTable(rank.stack),
     facts([
       [
         rank.state === "ended" ? "least headroom" : "headroom",

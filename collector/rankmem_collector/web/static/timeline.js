@@ -22,7 +22,7 @@ const LINES = [
   { key: "limit_bytes", label: "limit", colour: "ink", width: 1.5 },
   { key: "reserved_bytes", label: "reserved", colour: "quiet", width: 1.5, dash: [2, 3] },
   { key: "recent_peak_bytes", label: "peak", colour: "accent", width: 2.5, fill: "wash" },
-  { key: "allocated_low_bytes", label: "floor", colour: "floor", width: 1.5, dash: [6, 3] },
+  { key: "allocated_low_bytes", label: "kept between steps", colour: "kept", width: 1.5, dash: [6, 3] },
 ];
 const NVML_LINE = { ...LINES[2], key: "process_bytes", label: "its process" };
 
@@ -48,7 +48,7 @@ function timelineSection(job, chosen) {
   const hint = [
     line.rank !== chosen.rank &&
       `Rank ${chosen.rank} has no timeline: a large job keeps those of its most notable ranks.`,
-    mainLine(line) === LINES[2] && "A rising floor is a leak; a rising peak over a flat floor is growth.",
+    mainLine(line) === LINES[2] && "If the memory kept between steps rises, it is a leak; if only the peak rises, growth.",
     job.timeline.length > 1 && "Thin lines are other ranks' peaks.",
   ];
   const label = `A chart of rank ${line.rank}'s memory over time. ${job.verdict.sentence}`;
