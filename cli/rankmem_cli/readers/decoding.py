@@ -1,4 +1,7 @@
-"""Turns a file, however it was compressed or encoded, into UTF-8."""
+"""Turns a file, however it was compressed or encoded, into UTF-8.
+
+The libraries are imported late: they take megabytes, and the agent imports this module but seldom uses it.
+"""
 
 import codecs
 import gzip
@@ -6,9 +9,6 @@ import io
 import itertools
 from collections.abc import Iterator
 from typing import cast
-
-import charset_normalizer
-from xopen import xopen
 
 CHUNK_BYTES = 1 << 20
 SAMPLE_BYTES = 4096
@@ -86,6 +86,8 @@ def whole_text(stream: io.BufferedIOBase, limit_bytes: int) -> str:
 
 
 def _decompress(stream: io.BufferedReader) -> io.BufferedIOBase:
+    from xopen import xopen
+
     # xopen's gzip backend drops the text just before a break, and the end of a killed job's log is where its OOM is.
     if stream.peek(2).startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=stream)
@@ -93,8 +95,10 @@ def _decompress(stream: io.BufferedReader) -> io.BufferedIOBase:
 
 
 def _wide_encoding(start: bytes) -> str | None:
+    from charset_normalizer import from_bytes
+
     sample = start[: min(len(start), SAMPLE_BYTES) // 4 * 4]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS).best()
+    match = from_bytes(sample, cp_isolation=_ENCODINGS).best()
     # One damaged byte can make UTF-8 pass for UTF-16, but real UTF-16 has a byte-order mark or many zero bytes.
     is_wide = match and match.encoding != "utf_8" and (match.bom or sample.count(0) > len(sample) / 4)
     return match.encoding if match and is_wide else None

@@ -60,10 +60,10 @@ def test_what_is_already_on_is_not_advised(nursery):
 
 def test_a_leak(nursery):
     oom = nursery.start("oom_fixable.leak", keep=True).oom()
-    pile, steps = oom["piles"][0], oom["step"] - 1
-    advice = first_advice(oom, "leak", f"{pile['count']} float32 tensors of shape {pile['shape']}")
-    assert (pile["count"], pile["graph_nodes"]) in ((steps - 1, 0), (steps, 0))
-    assert pile["shape"].endswith(", 4096)")
+    group, steps = oom["piles"][0], oom["step"] - 1
+    advice = first_advice(oom, "leak", f"{group['count']} float32 tensors of shape {group['shape']}")
+    assert (group["count"], group["graph_nodes"]) in ((steps - 1, 0), (steps, 0))
+    assert group["shape"].endswith(", 4096)")
 
     fixed = nursery.start("oom_fixable.leak", keep=False).result()
     just_before = nursery.start("oom_fixable.leak", keep=True, steps=steps - 1).result()

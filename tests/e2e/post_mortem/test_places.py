@@ -74,7 +74,7 @@ def test_caught_ooms_search_no_heap_keep_no_tensor_and_page_no_one(nursery):
     assert (forked.job()["caught_ooms"], pages(forked.job())) == (12, [])
 
 
-def test_neither_the_census_nor_a_caught_oom_keeps_a_tensor_alive(nursery):
+def test_neither_the_breakdown_nor_a_caught_oom_keeps_a_tensor_alive(nursery):
     forked = nursery.start("oom_places.lets_go")
     assert forked.result() == [0, 0]
     [oom] = forked.job()["ooms"]
@@ -98,12 +98,12 @@ def test_a_model_hidden_by_gc_freeze_is_not_passed_off_as_activations(nursery):
     assert oom["account"]["weights_bytes"] == 4 * 4096**2
 
 
-def test_the_fatal_oom_after_caught_ones_still_gets_a_census(nursery):
+def test_the_fatal_oom_after_caught_ones_still_gets_a_breakdown(nursery):
     oom = nursery.start("oom_places.catches", times=2, then_dies=True).oom()
     assert oom["account"]["weights_bytes"] == 3 * 4 * 4096**2
 
 
-def test_the_census_runs_none_of_the_jobs_code_and_allocates_nothing(nursery):
+def test_the_breakdown_runs_none_of_the_jobs_code_and_allocates_nothing(nursery):
     forked = nursery.start("oom_places.under_modes")
     assert forked.result() == {"seen": ["empty", "empty.memory_format"], "allocations": 0}
     assert forked.oom()["account"]["weights_bytes"] == 4 * 4096**2

@@ -111,7 +111,7 @@ def failure(allocated_gib, requested_gib=1, holders=(), **fields):
 
 
 @given(EVENTS, CENSUSES, st.integers(0, 8))
-def test_any_event_gives_advice_an_account_that_adds_up_and_only_text(event, early_census, world_size):
+def test_any_event_gives_advice_a_breakdown_that_adds_up_and_only_text(event, early_census, world_size):
     job = reported(event, early_census, world_size)
     [oom] = job["ooms"]
     assert oom["advice"]
@@ -190,9 +190,9 @@ def test_memory_that_no_process_holds_is_blamed_on_none():
 @pytest.mark.parametrize(
     ("steps", "phase", "cause"), [(50, "forward", "leak"), (3, "forward", "capacity"), (50, "generation", "capacity")]
 )
-def test_a_pile_is_a_leak_only_if_it_came_step_by_step(steps, phase, cause):
-    pile = Pile(count=64, size_bytes=60 * GIB, shape="(8, 4096)", dtype="float16")
-    census = Census(parts=[Parts(other_tensors_bytes=60 * GIB, piles=[pile])])
+def test_a_tensor_group_is_a_leak_only_if_it_came_step_by_step(steps, phase, cause):
+    group = Pile(count=64, size_bytes=60 * GIB, shape="(8, 4096)", dtype="float16")
+    census = Census(parts=[Parts(other_tensors_bytes=60 * GIB, piles=[group])])
     job = reported(failure(78, steps=steps, phase=phase, census=census), Census(steps=2, parts=[Parts()]))
     assert job["ooms"][0]["cause"] == cause
 
