@@ -13,7 +13,7 @@ from rankmem._risk import Risk, at_risk, on_risk
 
 __all__ = ["Risk", "at_risk", "attach", "on_risk"]
 
-# A job loads most of the probe late, and must get this release's even if an upgrade has moved a link since.
+# Most modules are imported late. They must come from this release, even if an upgrade has moved a symlink by then.
 __path__[:] = map(os.path.realpath, __path__)
 
 _attached = False

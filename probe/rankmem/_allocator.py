@@ -12,8 +12,8 @@ from rankmem import _faults
 from rankmem._counters import Counters, Reading
 
 HOOK = "allocator"
-UNPROVEN_STEPS = 3  # torch holds memory by the end of a step, so a layout that is still unproven is not known
-TRIAL_SHARE = 0.9  # of a new peak; with less than this still reserved, the cache was emptied after it
+UNPROVEN_STEPS = 3  # by then torch holds memory, so counters that still fail their checks have an unknown layout
+TRIAL_SHARE = 0.9  # of a new peak; if less than this is still reserved, the cache was emptied after the peak
 
 
 class Window:
@@ -55,9 +55,9 @@ class Window:
 
 
 class Allocators:
-    """The allocator on each card. Made on the job's thread as CUDA initialises; it makes no CUDA call afterwards."""
+    """The allocator on each card. Made on the job's thread as CUDA initialises, and makes no CUDA call later."""
 
-    has_custom_allocator = False  # one of the job's own, which may want the GIL under torch's lock
+    has_custom_allocator = False  # a pluggable allocator may wait for the GIL while it holds torch's lock
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -68,7 +68,7 @@ class Allocators:
         self.fractions: dict[int, float] = dict.fromkeys(range(len(cards)), _configured_fraction())
         self.windows: dict[int, Window] = {}
         self._unproven_steps = 0
-        # With the model's size if it is from a step's end. It has no lock, so the job never waits for us.
+        # Readings, with the model's size if taken at a step's end. A deque needs no lock, so the job never waits.
         self._from_job: deque[tuple[Reading, Mapping[int, int] | None]] = deque(maxlen=256)
         self._counters: Counters | None = None
         try:
@@ -85,15 +85,15 @@ class Allocators:
         return int(fraction * self.totals_bytes[device]) if fraction < 1 else None
 
     def read(self, device: int) -> Reading | None:
-        """On any thread, at any moment."""
+        """Takes no lock, so it is safe on any thread at any moment."""
         return self._counters.read(device) if self._counters else None
 
     def read_all(self, devices: Iterable[int] = ()) -> list[Reading]:
-        """The same for these cards, or else for each that has been used."""
+        """`read` for each card that has been used, among `devices` if any are given."""
         return [each for each in map(self.read, devices or range(len(self.uuids))) if each and _is_used(each)]
 
     def read_from_job(self) -> list[Reading]:
-        """On the job's thread, outside any allocation. Without the counters, this is the only way."""
+        """Falls back on torch's statistics, so it is only for the job's thread, outside any allocation."""
         readings = self.read_all(list(self.windows))
         if readings or (self._counters and self._counters.tail):
             return readings
@@ -109,14 +109,14 @@ class Allocators:
         return readings
 
     def may_ask_torch(self) -> bool:
-        """Whether its lock can be had at once. torch waits for it with the GIL held."""
+        """Whether the allocator's lock is free. torch's statistics wait for that lock with the GIL held."""
         return not self.has_custom_allocator and not (self._counters and self._counters.is_locked())
 
     def read_at_failure(self, device: int) -> Reading | None:
         reading = self.read(device)
         if reading is None and self._counters is not None and self._counters.is_blank(device):
             reading = Reading(device, 0, 0, 0, 0, ooms=1)
-        if reading is not None and device not in self.windows:  # or a first allocation's card would not be reported
+        if reading is not None and device not in self.windows:  # the card's very first allocation has failed
             self.hand_over([reading])
         return reading
 
@@ -125,11 +125,11 @@ class Allocators:
             self.hand_over(self.read_from_job())
 
     def hand_over(self, readings: list[Reading], model_bytes: Mapping[int, int] | None = None) -> None:
-        """From the job's thread to the probe's. `model_bytes` comes with the readings of a step's end."""
+        """Passes readings from the job's thread to the probe's. Only a step's end has `model_bytes`."""
         self._from_job.extend((reading, model_bytes) for reading in readings)
 
     def fold(self, look_for_new_cards: bool) -> None:
-        """On the probe's thread."""
+        """On the probe's thread: adds the job's readings, and a fresh one, to each card's window."""
         while self._from_job:
             reading, model_bytes = self._from_job.popleft()
             window = self._add(reading)
@@ -138,7 +138,7 @@ class Allocators:
         for reading in self.read_all(() if look_for_new_cards else list(self.windows)):
             self._add(reading)
 
-    def mark_trials(self) -> None:
+    def mark_cudnn_trials(self) -> None:
         """cuDNN's benchmark tries workspaces of up to all that is free, and then empties the cache."""
         for window in self.windows.values():
             is_new = window.new_peak_bytes is not None or window.had_new_peak
@@ -154,11 +154,11 @@ class Allocators:
         stats = self._torch._C._cuda_memoryStats(device)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         known = device, allocated["current"], reserved["current"], allocated["peak"]
-        if not self.is_native:  # the rest read as zeros there
+        if not self.is_native:  # cudaMallocAsync gives zeros for the other counters
             return Reading(*known)
         return Reading(
             *known,
-            stranded_bytes=stats["inactive_split_bytes"]["all"]["current"],
+            inactive_split_bytes=stats["inactive_split_bytes"]["all"]["current"],
             retries=stats["num_alloc_retries"],
             ooms=stats["num_ooms"],
             allocated_turnover_bytes=allocated["allocated"],

@@ -1,9 +1,9 @@
 """Reads the counters of torch's native allocator where they lie in memory.
 
-torch's own call waits for the allocator's lock with the GIL held. That freezes the process for good when the lock's
-owner wants the GIL, and for as long as a hung collective lasts when it is flushing the cache. This takes no lock.
+torch's memory_stats() waits for the allocator's lock with the GIL held. That deadlocks if the lock's owner needs the
+GIL, and freezes the process if the owner is flushing the cache behind a hung collective. This module takes no lock.
 
-The layout is private to torch, so it is searched for, and trusted only where the counters' own identities hold.
+The layout is private to torch, so it is searched for, and trusted only where the counters' invariants hold.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _LIBRARY, _ALLOCATOR = "libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator9all
 _ALLOCATOR_BYTES = 32 << 10  # its vector of a pointer for each device is 80 bytes in, and 22 KiB in later releases
 
 # A device's allocator begins with its mutex, and then has arrays of counters. Each array is three records (all, small
-# pool, large pool) of four int64 (current, peak, ever added, ever freed). Places are counted in int64.
+# pool, large pool) of four int64 (current, peak, ever added, ever freed). Offsets are counted in int64.
 _CURRENT, _PEAK, _ADDED, _FREED = range(4)
 _RECORD, _ARRAY = 4, 12
 _BLOCKS, _SEGMENTS, _ACTIVE, _SPLIT, _ALLOCATED, _RESERVED = range(0, 6 * _ARRAY, _ARRAY)
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     allocated_bytes: int
     reserved_bytes: int
     peak_bytes: int
-    stranded_bytes: int | None = None
+    inactive_split_bytes: int | None = None
     retries: int | None = None
     ooms: int | None = None
     allocated_turnover_bytes: int | None = None
@@ -46,11 +46,11 @@ class Reading(NamedTuple):
 
 
 class Counters:
-    """Raises OSError or LookupError for a torch whose allocators cannot be found. They last as long as the process."""
+    """Raises OSError or LookupError if torch's allocators are not found. torch never frees them, so reads are safe."""
 
     def __init__(self, device_count: int) -> None:
         self._memories = [(ctypes.c_char * _WORDS.size).from_address(each) for each in _find_allocators(device_count)]
-        self.tail: int | None = None  # where the later arrays begin, once that is proven, which zeros cannot do
+        self.tail: int | None = None  # where the later arrays begin; unknown while the counters are all zero
 
     def read(self, device: int) -> Reading | None:
         """None until the layout is proven, and for a torn reading."""
@@ -83,7 +83,7 @@ class Counters:
 
 
 def find_tail(words: Sequence[int]) -> int | None:
-    """The one place for the later arrays under which every identity holds."""
+    """The offset of the later arrays, if exactly one offset satisfies every invariant."""
     fitting = [tail for tail in _TAILS if _is_tail(words, tail)] if _is_head(words) else []
     return fitting[0] if len(fitting) == 1 else None
 
@@ -120,8 +120,8 @@ def _is_array(words: Sequence[int], array: int) -> bool:
     )
 
 
-def _adds_up(words: Sequence[int], place: int) -> bool:
-    return words[place] == words[place + _RECORD] + words[place + 2 * _RECORD]
+def _adds_up(words: Sequence[int], offset: int) -> bool:
+    return words[offset] == words[offset + _RECORD] + words[offset + 2 * _RECORD]
 
 
 def _find_allocators(device_count: int) -> tuple[int, ...]:

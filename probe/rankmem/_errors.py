@@ -13,8 +13,8 @@ _SIZE = r"(\d{1,20}(?:\.\d{1,9})? ?(?:bytes|[KMG]iB|EB))"
 _REQUEST = re.compile(
     rf"(?:[Tt]ried to allocate(?: more than)?|Requested(?: size)? *:|CUDA \w*alloc(?: async)?) {_SIZE}"
 )
-# The device, what was allocated and what was free, where there is no observer to tell: torch 2.0, and cudaMallocAsync.
-_ACCOUNTS = (
+# The device, allocated size and free size, for where there is no OOM observer: torch 2.0, and cudaMallocAsync.
+_SIZES_IN_MESSAGE = (
     re.compile(rf"\(GPU (\d+); [^;]+; {_SIZE} already allocated; {_SIZE} free"),
     re.compile(rf"on device (\d+) [^:]+Currently allocated *: {_SIZE}\n.*?according to CUDA\) *: {_SIZE}", re.DOTALL),
 )
@@ -35,7 +35,7 @@ _SOURCES = {
     r"|hipErrorOutOfMemory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
 }
 # A full card gives these too, but so does a broken installation.
-_DOUBTFUL_SOURCES = {"cuBLAS": r"CUBLAS_STATUS_NOT_INITIALIZED when calling `?cublasCreate"}
+_AMBIGUOUS_SOURCES = {"cuBLAS": r"CUBLAS_STATUS_NOT_INITIALIZED when calling `?cublasCreate"}
 _TEXT_LIMIT = 20_000
 
 
@@ -46,7 +46,7 @@ class Failure(NamedTuple):
     only_if_full: bool = False
 
 
-class Account(NamedTuple):
+class Sizes(NamedTuple):
     device: int
     allocated_bytes: int
     free_bytes: int
@@ -57,14 +57,14 @@ def find(chain: Iterable[BaseException]) -> Failure | None:
     return next(filter(None, map(_failure, reversed(list(chain)))), None)
 
 
-def first_hand(error: BaseException) -> Failure | None:
-    """Unless this OutOfMemoryError is a copy, which DataParallel and DataLoader make with a traceback for its text."""
+def original_failure(error: BaseException) -> Failure | None:
+    """None for a copy: DataParallel and DataLoader raise a worker's error again, with its traceback as the text."""
     return None if "Traceback" in text_of(error) else _failure(error)
 
 
-def account_in(error: BaseException) -> Account | None:
-    found = next(filter(None, (form.search(text_of(error)) for form in _ACCOUNTS)), None)
-    return Account(int(found[1]), *map(_bytes_in, found.groups()[1:])) if found else None
+def sizes_in(error: BaseException) -> Sizes | None:
+    found = next(filter(None, (form.search(text_of(error)) for form in _SIZES_IN_MESSAGE)), None)
+    return Sizes(int(found[1]), *map(_bytes_in, found.groups()[1:])) if found else None
 
 
 def _failure(error: BaseException) -> Failure | None:
@@ -81,17 +81,17 @@ def _failure(error: BaseException) -> Failure | None:
         return Failure(source, requested_bytes, error)
     if ("torch", "OutOfMemoryError") in classes:  # cudaMallocAsync may say no more than "Allocation on device"
         return Failure(ALLOCATOR, requested_bytes, error)
-    if (source := _source_of(text, _DOUBTFUL_SOURCES)) is not None:
+    if (source := _source_of(text, _AMBIGUOUS_SOURCES)) is not None:
         return Failure(source, None, error, only_if_full=True)
     return Failure("host", None, error) if isinstance(error, MemoryError) else None
 
 
-def _source_of(text: str, signs: dict[str, str]) -> str | None:
-    return next((source for source, sign in signs.items() if re.search(sign, text)), None)
+def _source_of(text: str, patterns: dict[str, str]) -> str | None:
+    return next((source for source, pattern in patterns.items() if re.search(pattern, text)), None)
 
 
 def text_of(error: BaseException) -> str:
-    """str() would run the job's own code."""
+    """The error's message. str() is avoided, since it would run the job's own code."""
     return " ".join(arg[:_TEXT_LIMIT] for arg in error.args if isinstance(arg, str))
 
 

@@ -1,17 +1,70 @@
-"""Works out how the process ends, which Python keeps from exit handlers."""
+"""Works out the exit status, which Python does not give to exit handlers, and sends it to the agent."""
 
 from __future__ import annotations
 
 import opcode
 import sys
+import threading
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from rankmem import _allocator, _process, _wire
+from rankmem._faults import contained
+
+if TYPE_CHECKING:
+    from rankmem._rank import Rank
 
 _LONGEST_CHAIN = 16
 
 
+class ExitHooks:
+    """These run on the job's threads."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.has_begun = False
+        self._rank, self._ooms = rank, rank.oom_context.ooms
+        self._asked_status: int | None = None
+
+    def exit_called(self, code: Any = None) -> None:
+        if threading.current_thread() is not threading.main_thread():  # sys.exit() then ends only that thread
+            return
+        self._asked_status, handled = _status_for(code), sys.exc_info()[1]
+        if self._rank.is_reported() and self._asked_status and handled is not None:
+            self._ooms.ends_in(handled, self._asked_status)
+
+    def exiting_at_once(self, status: int) -> None:
+        self._report_exit(status & 0xFF, handled=sys.exc_info()[1] if status else None)
+
+    def interpreter_exiting(self) -> None:
+        error, allocators = last_printed(), self._rank.allocators
+        if allocators is not None and self._rank.is_reported():  # not in os._exit: a watchdog calls that in a hang
+            contained(_allocator.HOOK, allocators.read_at_exit)()
+        if self._rank.shared.main_frame.has_returned():
+            self._report_exit(0)
+        elif error is not None and is_uncaught(error):
+            self._report_exit(None if isinstance(error, KeyboardInterrupt) else 1, by_error=True)
+        elif self._asked_status is not None or _process.parent_pid() is None:  # a forked child goes on to os._exit
+            self._report_exit(self._asked_status)
+
+    def _report_exit(self, status: int | None, *, handled: BaseException | None = None, by_error: bool = False) -> None:
+        reporter = self._rank.reporter
+        if reporter is None or not self._rank.is_reported():
+            return
+        self.has_begun, last_oom = True, None
+        try:
+            if handled is not None:
+                self._ooms.ends_in(handled, status)
+            last_oom = self._ooms.exited(status, by_error=by_error)
+        finally:
+            goodbye = _wire.goodbye(status)
+            reporter.deliver(goodbye)
+            reporter.stop()
+            if last_oom is not None:
+                reporter.send_exit_fallback(_wire.oom(last_oom), goodbye)
+
+
 class MainFrame:
-    """The program's outermost frame. Where it stopped tells a return from a SystemExit, which leaves no other trace."""
+    """The program's outermost frame. Its last instruction tells a return from a SystemExit, which leaves no trace."""
 
     def __init__(self) -> None:
         self._frame: FrameType | None = None
@@ -23,27 +76,27 @@ class MainFrame:
         if _is_main(frame):
             self._frame = frame
 
-    def take_has_returned(self) -> bool:
-        """At exit. The frame holds the program's globals, so it is let go."""
+    def has_returned(self) -> bool:
+        """Call it once, at exit. It drops the frame, which keeps the program's globals alive."""
         frame, self._frame = self._frame, None
         if frame is None or _is_interactive(frame):
             return False
         return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
-def status_for(code: Any) -> int:
+def _status_for(code: Any) -> int:
     """The exit status that `sys.exit(code)` gives."""
     return code & 0xFF if isinstance(code, int) else int(code is not None)
 
 
 def last_printed() -> BaseException | None:
-    """Python notes here an exception that ends the program. So do consoles and pytest, for those that they survive."""
+    """sys.last_value: the exception that ends the program, or one that a console or pytest printed and survived."""
     error = vars(sys).get("last_value")
     return error if isinstance(error, BaseException) else None
 
 
-def has_reached_the_top(error: BaseException) -> bool:
-    """Of the program, or of a child of multiprocessing."""
+def is_uncaught(error: BaseException) -> bool:
+    """Whether `error` has propagated out of the program, or out of a child of multiprocessing."""
     if error.__traceback__ is None:
         return False
     frame = error.__traceback__.tb_frame
@@ -62,7 +115,7 @@ def chain(error: BaseException | None, *, only_causes: bool = False) -> list[Bas
 
 
 def _is_interactive(frame: FrameType) -> bool:
-    """Any console leaves `sys.ps1` behind, so it counts only for code that was typed."""
+    """`sys.ps1` stays set after an embedded console closes, so it counts only for code that was typed."""
     return bool(sys.flags.inspect) or (hasattr(sys, "ps1") and frame.f_code.co_filename.startswith("<"))
 
 

@@ -1,8 +1,38 @@
-"""Counts what has gone wrong with the probe's hooks. The job never sees it, so the agent must."""
+"""Keeps the probe's errors out of the job, and counts them for the agent to report."""
 
 from __future__ import annotations
 
+import os
+import sys
+
+TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
+if TYPE_CHECKING:
+    from typing import Any, Callable, TypeVar
+
+    Result = TypeVar("Result")
+
 _faults: dict[tuple[str, str], tuple[int, str]] = {}
+
+
+def contained(hook: str, work: Callable[..., Result]) -> Callable[..., Result | None]:
+    """`work`, returning None where it would raise. That counts as a fault of `hook`."""
+
+    def safely(*args: Any, **kwargs: Any) -> Result | None:
+        try:
+            return work(*args, **kwargs)
+        except Exception as error:
+            if _is_from_signal_handler(error):
+                raise
+            failing(hook, error)
+            return None
+
+    return safely
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Takes the catching frame out of a traceback. Before Python 3.11 a bare `raise` puts it back."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
 
 
 def missing(hook: str, what: str) -> None:
@@ -22,5 +52,30 @@ def listed() -> list[tuple[str, str, int, str]]:
     return [(*key, *latest) for key, latest in sorted(_faults.copy().items())]
 
 
+def print_line(text: str) -> None:
+    """Writes to stderr, but not through sys.stderr, whose lock the job may hold."""
+    try:
+        os.write(2, f"rankmem: {text}\n".encode(errors="replace"))
+    except OSError:
+        return
+
+
 def _note(hook: str, kind: str, detail: str) -> None:
     _faults[hook, kind] = _faults.get((hook, kind), (0,))[0] + 1, detail
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Python may run the job's signal handler in the middle of a hook. What the handler raises must reach the job."""
+    signal = sys.modules.get("signal")
+    if signal is None:
+        return False
+    handlers = [_code_of(each) for each in map(signal.getsignal, signal.valid_signals()) if callable(each)]
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_code not in handlers:
+        traceback = traceback.tb_next
+    return traceback is not None
+
+
+def _code_of(handler: Any) -> object:
+    function = getattr(handler, "func", handler)  # of a functools.partial
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

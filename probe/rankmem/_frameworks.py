@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 
 from rankmem._imports import after_import
 from rankmem._layouts import Coordinates, in_mesh, real_axes
-from rankmem._patching import after_call, after_call_in
+from rankmem._patching import wrap, wrap_in
 
 HOOK = "topology"
 _TRAINERS = ("fsdp", "deepspeed", "mesh", "deepspeed_pipeline", "megatron", "pipelining")  # the later knows better
@@ -41,13 +41,13 @@ class Frameworks:
             ("deepspeed.runtime.pipe.topology", "PipelineParallelGrid.__init__", self._deepspeed_grid),
             ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model", self._deepspeed_engine),
         ):
-            after_call_in(HOOK, module, path, callback)
+            wrap_in(HOOK, module, path, after=callback)
         after_import(HOOK, "torch.distributed.device_mesh", self._watch_meshes)
         after_import(HOOK, "torch.distributed.fsdp._fully_shard._fsdp_init", self._watch_default_mesh)
 
     def _watch_default_mesh(self, module: Any) -> None:
         name = "_init_default_mesh" if hasattr(module, "_init_default_mesh") else "_init_default_fully_shard_mesh"
-        after_call(HOOK, module, name, self._default_fsdp_mesh)
+        wrap(HOOK, module, name, after=self._default_fsdp_mesh)
 
     def _watch_meshes(self, module: Any) -> None:
         mesh = module.DeviceMesh
@@ -55,9 +55,9 @@ class Frameworks:
             return  # it is an empty class then
         # Not DeviceMesh.__init__, which every slice of a mesh runs, even in compiled code.
         old_name = "_get_or_create_default_group"
-        after_call(HOOK, mesh, old_name if hasattr(mesh, old_name) else "_setup_world_group_and_device", self._mesh)
+        wrap(HOOK, mesh, old_name if hasattr(mesh, old_name) else "_setup_world_group_and_device", after=self._mesh)
         if hasattr(mesh, "_unflatten"):
-            after_call(HOOK, mesh, "_create_unflatten_mesh", self._unflattened_mesh)
+            wrap(HOOK, mesh, "_create_unflatten_mesh", after=self._unflattened_mesh)
 
     def _note(self, source: str, coordinates: Coordinates) -> None:
         self._said[source] = coordinates
@@ -122,7 +122,7 @@ def after_joining(callback: Callable[[int, int], None]) -> None:
 
     def watch(c10d: Any) -> None:
         # The last thing that init_process_group does; wrapping that would put the probe in its warnings and errors.
-        after_call(HOOK, c10d, "_update_default_pg", joined)
+        wrap(HOOK, c10d, "_update_default_pg", after=joined)
         if c10d.is_initialized():
             joined(c10d._get_default_group())
 
@@ -130,7 +130,7 @@ def after_joining(callback: Callable[[int, int], None]) -> None:
 
 
 def _watch_state(state: Any, read: Any) -> None:
-    after_call(HOOK, state, "initialize_model_parallel", lambda *args, **kwargs: read(state))
+    wrap(HOOK, state, "initialize_model_parallel", after=lambda *args, **kwargs: read(state))
     read(state)  # attach() may have come late
 
 

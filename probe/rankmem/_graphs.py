@@ -1,4 +1,4 @@
-"""CUDA graphs: their private pools look like cache and are not, and a replay moves none of the allocator's counters."""
+"""Tracks CUDA graphs. Their private pools look like free cache, and a replay moves none of the allocator's counters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 from rankmem._counters import Reading
 from rankmem._imports import after_import
-from rankmem._patching import after_call
+from rankmem._patching import wrap
 
 HOOK = "graphs"
 
@@ -16,22 +16,22 @@ HOOK = "graphs"
 class _Capture(NamedTuple):
     graph: weakref.ref[Any]
     pool: Any
-    spare_bytes: Counter[int]  # on each card: what it added to the pool's unallocated memory
+    spare_bytes: Counter[int]  # on each card: the unallocated memory that the capture added to the pool
 
 
 class Graphs:
     def __init__(self) -> None:
         self.replays = 0
-        self.read: Callable[[], list[Reading]] = list  # the allocators', once there are any
+        self.read: Callable[[], list[Reading]] = list  # Allocators.read_all, once CUDA has started
         self._unallocated_before: Counter[int] = Counter()
         self._captures: list[_Capture] = []
 
     def watch(self) -> None:
         def patch(module: Any) -> None:
-            after_call(HOOK, module.CUDAGraph, "capture_begin", self._began)
-            after_call(HOOK, module.CUDAGraph, "capture_end", self._ended)
-            after_call(HOOK, module.CUDAGraph, "replay", self._replayed)
-            after_call(HOOK, module.CUDAGraph, "reset", self._was_reset)
+            wrap(HOOK, module.CUDAGraph, "capture_begin", after=self._began)
+            wrap(HOOK, module.CUDAGraph, "capture_end", after=self._ended)
+            wrap(HOOK, module.CUDAGraph, "replay", after=self._replayed)
+            wrap(HOOK, module.CUDAGraph, "reset", after=self._was_reset)
 
         after_import(HOOK, "torch.cuda.graphs", patch)
 
@@ -43,7 +43,7 @@ class Graphs:
         self._unallocated_before = self._unallocated()
 
     def _ended(self, graph: Any) -> None:
-        """All that is reserved and allocated during a capture is the pool's."""
+        """Whatever was reserved or allocated during the capture belongs to the graph's pool."""
         spare_bytes = self._unallocated()
         spare_bytes.subtract(self._unallocated_before)
         self._captures = [*self._of_live_pools(), _Capture(weakref.ref(graph), graph.pool(), spare_bytes)]
@@ -52,7 +52,7 @@ class Graphs:
         self.replays += 1
 
     def _was_reset(self, graph: Any) -> None:
-        self._captures = [each._replace(graph=_GONE) if each.graph() is graph else each for each in self._captures]
+        self._captures = [each._replace(graph=_FREED) if each.graph() is graph else each for each in self._captures]
 
     def _unallocated(self) -> Counter[int]:
         return Counter({each.device: each.reserved_bytes - each.allocated_bytes for each in self.read()})
@@ -64,4 +64,4 @@ class Graphs:
         return [each for each in captures if each.pool in pools]
 
 
-_GONE: weakref.ref[Any] = weakref.ref(set())
+_FREED: weakref.ref[Any] = weakref.ref(set())  # a dead reference

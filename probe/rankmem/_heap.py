@@ -1,6 +1,7 @@
-"""Finds the job's objects by class. Nothing found may be kept.
+"""Finds the job's objects by class. Callers must keep none of them, or the job's memory would not be freed.
 
-A search writes to every object, which copies the pages that forked workers share. So it is for a job that is dying.
+A search touches every object's reference count, which copies the pages shared with forked workers. So only a job that
+is dying is searched.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ Found = Dict[str, List[Any]]  # objects, by their kind
 # A search takes time and memory in proportion to the heap. A LoRA job on transformers has 1.5 million blocks.
 LARGEST_HEAP_BLOCKS = 20_000_000
 _FROZEN_AT_START = 10_000  # Python may freeze a few objects itself; more, and the job has called gc.freeze()
-_OURS = 2  # references: the list's, and getrefcount's argument
+_OWN_REFERENCES = 2  # the list's, and getrefcount's argument
 
 # Classes are looked up, never imported, so one that the job has not loaded is not sought.
 KINDS = {
@@ -37,7 +38,7 @@ KINDS = {
 
 
 def search() -> Found | None:
-    """The live objects of each kind, or None if the heap is too large to search, or the model is hidden."""
+    """The live objects of each kind, or None if the heap is too large to search, or gc.freeze() hides the model."""
     if sys.getallocatedblocks() > LARGEST_HEAP_BLOCKS:
         return None
     classes = _with_subclasses([root for kind in KINDS for root in _classes_of(kind)])
@@ -66,25 +67,25 @@ def _classes_of(kind: str) -> list[type]:
 def _instances(class_ids: Container[int]) -> list[Any]:
     """Lists all objects, picks, and drops the list, in one call that stays in C and so keeps the GIL.
 
-    A thread that is building a tuple raises SystemError if it runs while that list exists. And classes are told by
-    their ids because isinstance would wake lazy modules and proxies.
+    A thread that is building a tuple raises SystemError if it runs while that list exists. Classes are compared
+    by id because isinstance would wake lazy modules and proxies.
     """
-    lists: list[list[Any]] = []  # the one list, once it is made; a copy would double its megabytes
+    lists: list[list[Any]] = []  # will hold gc.get_objects()'s list itself, since a copy would take megabytes
     fill = map(lists.append, itertools.starmap(gc.get_objects, [()]))
     objects, again = itertools.chain.from_iterable(lists), itertools.chain.from_iterable(lists)
     pick = itertools.compress(objects, map(class_ids.__contains__, map(id, map(type, again))))
     drop = map(list.clear, lists)
     try:
-        with no_collection():  # one could run a finalizer, which is Python
+        with no_collection():  # a collection could run a Python finalizer, and so release the GIL
             return list(itertools.chain(filter(None, fill), pick, filter(None, drop)))
     finally:
         for everything in lists:
-            everything.clear()  # it is in a reference cycle
+            everything.clear()  # the list is in a reference cycle
 
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    collects = sys.version_info < (3, 12) and gc.isenabled()  # later ones collect only between bytecodes
+    collects = sys.version_info < (3, 12) and gc.isenabled()  # later Pythons collect only between bytecodes
     if collects:
         gc.disable()
     try:
@@ -94,15 +95,15 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def only_autograd_holds(torch: Any, tensors: list[Any]) -> set[int]:
-    """The ids of those that the job has let go of, and a graph has saved. `tensors` must be our only hold on them.
+def saved_by_autograd(torch: Any, tensors: list[Any]) -> set[int]:
+    """The ids of the tensors that only an autograd graph keeps alive. The probe may hold them only through `tensors`.
 
-    Since torch 2.10 a tensor's other owners in C++ show as one reference. Before that they cannot be told from the job.
+    Since torch 2.10 a tensor's other owners in C++ show as one reference. Before that they look like the job's own.
     """
     if version_of(torch) < (2, 10):
         return set()
     counts = list(map(sys.getrefcount, tensors))
-    return {id(one) for one, count in zip(tensors, counts) if count == _OURS + 1 and one._use_count() > 1}
+    return {id(one) for one, count in zip(tensors, counts) if count == _OWN_REFERENCES + 1 and one._use_count() > 1}
 
 
 def loaded(name: str) -> Any:
@@ -112,7 +113,7 @@ def loaded(name: str) -> Any:
 
 
 def attributes(owner: Any) -> dict[str, Any]:
-    """Read with none of the owner's own code: frameworks put warnings, and even collectives, behind attributes."""
+    """`vars(owner)`, running none of its code: frameworks put warnings, and even collectives, behind attributes."""
     try:
         found: dict[str, Any] = object.__getattribute__(owner, "__dict__")
     except AttributeError:

@@ -1,9 +1,8 @@
-"""Where the probe meets torch. All of this runs on the job's own threads."""
+"""Installs the probe's hooks in torch and in Python. All of this runs on the job's own threads."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import operator
 import os
@@ -13,10 +12,10 @@ import traceback
 from typing import Any, Callable
 
 from rankmem import _allocator, _faults, _models, _settings, _snapshot, _steps, _topology
-from rankmem._containment import contained
+from rankmem._faults import contained
 from rankmem._frameworks import after_joining
 from rankmem._imports import after_import
-from rankmem._patching import after_call, after_making, as_hook, before_builtin, before_call, hide_from_compiler
+from rankmem._patching import after_init, as_hook, before_builtin, hide_from_compiler, wrap
 from rankmem._rank import Rank, Shared
 from rankmem._versions import OLDEST_TORCH, version_of
 
@@ -26,19 +25,19 @@ _rank: Rank
 def install(torch: Any, is_late: bool) -> None:
     global _rank  # noqa: PLW0603
     if version_of(torch) < OLDEST_TORCH:
-        torch.cuda._lazy_call(functools.partial(_stand_down, torch.__version__))
+        torch.cuda._lazy_call(functools.partial(_warn_of_old_torch, torch.__version__))
         return
     steps = _steps.StepCounter(torch, as_hook(_steps.HOOK, _on_rank("optimizer_stepped")))
     shared = Shared(torch, steps, is_late)
     _rank = Rank(shared)
 
-    def start_afresh() -> None:
+    def restart_in_child() -> None:
         global _rank
         steps.restart()
         parent, _rank = _rank, Rank(shared)
         parent.abandon()
 
-    os.register_at_fork(after_in_child=contained("reporter", start_afresh))
+    os.register_at_fork(after_in_child=contained("reporter", restart_in_child))
     after_joining(_on_rank("group_joined"))
     after_import(_steps.HOOK, "torch.optim.optimizer", lambda module: _watch_steps(torch, module, shared))
     contained("exit", _watch_exits)()
@@ -55,12 +54,10 @@ def install(torch: Any, is_late: bool) -> None:
         torch.cuda._lazy_call(functools.partial(as_hook(_allocator.HOOK, _on_cuda_init), torch))
 
 
-def _stand_down(version: str) -> None:
+def _warn_of_old_torch(version: str) -> None:
     oldest = ".".join(map(str, OLDEST_TORCH))
-    line = f"rankmem: torch {version} is older than {oldest}, so the probe stands down; only NVML sees this job\n"
     if os.environ.get("RANK", "0") == "0":
-        with contextlib.suppress(OSError):
-            os.write(2, line.encode())
+        _faults.print_line(f"torch {version} is older than {oldest}, so the probe stands down; only NVML sees this job")
 
 
 def _on_cuda_init(torch: Any) -> None:
@@ -72,36 +69,36 @@ def _on_cuda_init(torch: Any) -> None:
 def _watch_failed_allocations(torch: Any) -> None:
     # torch 2.0 calls an observer with the allocator's lock held, and there even waiting for the GIL can deadlock.
     if version_of(torch) > (2, 0) and _rank.allocators is not None and _rank.allocators.is_native:
-        torch._C._cuda_attach_out_of_memory_observer(as_hook("oom", _on_rank("failures.allocation_failed")))
-        _rank.failures.ooms.has_observer = True
+        torch._C._cuda_attach_out_of_memory_observer(as_hook("oom", _on_rank("oom_context.allocation_failed")))
+        _rank.oom_context.ooms.has_observer = True
 
 
 def _watch_allocator(torch: Any) -> None:
     if hasattr(torch._C, "_cuda_getDeviceCount"):  # a build for the CPU has none of these
-        after_call(_allocator.HOOK, torch._C, "_cuda_setMemoryFraction", _on_rank("fraction_set"))
-        after_call(_allocator.HOOK, torch._C, "_cuda_customAllocator", _on_rank("custom_allocator_made"))
+        wrap(_allocator.HOOK, torch._C, "_cuda_setMemoryFraction", after=_on_rank("fraction_set"))
+        wrap(_allocator.HOOK, torch._C, "_cuda_customAllocator", after=_on_rank("custom_allocator_made"))
 
 
 def _watch_errors(torch: Any) -> None:
     if issubclass(torch.cuda.OutOfMemoryError, RuntimeError):  # a build for the CPU may have a stand-in
-        after_making("oom", torch.cuda.OutOfMemoryError, _on_rank("failures.oom_raised"))
-    after_call("oom", traceback.TracebackException, "__init__", _on_rank("failures.error_shown"))
-    before_call("oom", threading, "excepthook", _on_rank("failures.thread_failed"))
+        after_init("oom", torch.cuda.OutOfMemoryError, _on_rank("oom_context.oom_raised"))
+    wrap("oom", traceback.TracebackException, "__init__", after=_on_rank("oom_context.error_shown"))
+    wrap("oom", threading, "excepthook", before=_on_rank("oom_context.thread_failed"))
 
     def watch_teardown(module: Any) -> None:
-        before_call(_models.HOOK, module.Trainer, "_teardown", _on_rank("failures.tearing_down"))
+        wrap(_models.HOOK, module.Trainer, "_teardown", before=_on_rank("oom_context.tearing_down"))
 
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(_models.HOOK, f"{package}.trainer.trainer", watch_teardown)
 
 
 def _watch_exits() -> None:
-    atexit.register(contained("exit", _on_rank("ending.interpreter_exiting")))
-    before_builtin("exit", sys, "exit", _on_rank("ending.exit_called"))
+    atexit.register(contained("exit", _on_rank("exit_hooks.interpreter_exiting")))
+    before_builtin("exit", sys, "exit", _on_rank("exit_hooks.exit_called"))
     # This is also how multiprocessing's forked children end.
-    before_builtin("exit", os, "_exit", _on_rank("ending.exiting_at_once"))
+    before_builtin("exit", os, "_exit", _on_rank("exit_hooks.exiting_at_once"))
     if (site := sys.modules.get("_sitebuiltins")) is not None:
-        before_call("exit", site.Quitter, "__call__", lambda quitter, code=None: _rank.ending.exit_called(code))
+        wrap("exit", site.Quitter, "__call__", before=lambda quitter, code=None: _rank.exit_hooks.exit_called(code))
 
 
 def _watch_steps(torch: Any, module: Any, shared: Shared) -> None:
@@ -116,13 +113,13 @@ def _watch_steps(torch: Any, module: Any, shared: Shared) -> None:
 
     shared.check_hooks = contained(_steps.HOOK, check)
     if version_of(torch) < (2, 3):
-        after_import(_steps.HOOK, "torch._dynamo.eval_frame", lambda frames: _outlast_compiler(torch, frames, hook))
+        after_import(_steps.HOOK, "torch._dynamo.eval_frame", lambda frames: _rewrap_optimizers(torch, frames, hook))
 
 
-def _outlast_compiler(torch: Any, frames: Any, hook: Callable[..., None]) -> None:
+def _rewrap_optimizers(torch: Any, frames: Any, hook: Callable[..., None]) -> None:
     """In torch 2.0 to 2.2, the first use of torch.compile takes the hooks' wrapper off every built-in optimizer.
 
-    Putting torch's own back would set off the job's hooks too, so each gets one that only counts.
+    Restoring torch's wrapper would also run the job's own hooks, so each optimizer gets a wrapper that only counts.
     """
 
     def with_hook(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,11 +137,11 @@ def _outlast_compiler(torch: Any, frames: Any, hook: Callable[..., None]) -> Non
             if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer:
                 kind.step = with_hook(kind.step)  # type: ignore[attr-defined]
 
-    wrap_once = functools.lru_cache(maxsize=None)(wrap_steps)  # the compiler keeps calling what it was first given
-    after_call(_steps.HOOK, frames.TorchPatcher, "patch", wrap_once)
+    wrap_once = functools.lru_cache(maxsize=None)(wrap_steps)  # the compiler calls `patch` many times
+    wrap(_steps.HOOK, frames.TorchPatcher, "patch", after=wrap_once)
 
 
 def _on_rank(path: str) -> Callable[..., None]:
-    """The Rank is looked up at each call, since a forked child has one of its own."""
+    """Calls a method of the Rank, which is looked up each time because a forked child has its own."""
     method_of = operator.attrgetter(path)
     return lambda *args, **kwargs: method_of(_rank)(*args, **kwargs)  # noqa: PLW0108

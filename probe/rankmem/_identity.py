@@ -25,7 +25,7 @@ class Process(NamedTuple):
     """What the process knows of itself, besides its environment."""
 
     host: str
-    family: str  # shared with its siblings under multiprocessing, and otherwise its own
+    family: str  # the parent's PID in a child of multiprocessing, and otherwise its own PID
     spawn_index: int | None = None
     group: tuple[int, int] | None = None  # rank and size in torch.distributed
 
@@ -128,7 +128,7 @@ def _torchrun_key(env: Mapping[str, str], process: Process) -> list[str]:
     run_id = env["TORCHELASTIC_RUN_ID"]
     if _UUID.fullmatch(run_id):  # unique, and unlike the port it outlasts a restart
         return [run_id]
-    # Otherwise it is "none" or hard-coded in a script.
+    # Otherwise the run id is "none" or hard-coded in a script.
     port = env.get("MASTER_PORT", "")
     if env.get("GROUP_WORLD_SIZE", "1") != "1":
         return [run_id, env.get("MASTER_ADDR", ""), port]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from rankmem._containment import contained, drop_own_frame
+from rankmem._faults import contained, drop_own_frame
 
 TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
 if TYPE_CHECKING:

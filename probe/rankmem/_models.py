@@ -9,8 +9,8 @@ from typing import Any, Iterable
 from rankmem import _optimizers
 from rankmem._heap import Found, attributes, by_kind
 from rankmem._imports import after_import
-from rankmem._ledger import Ledger, bytes_of
-from rankmem._patching import after_call, after_call_in, as_hook
+from rankmem._patching import as_hook, wrap, wrap_in
+from rankmem._storages import Storages, bytes_of
 
 HOOK = "breakdown"
 _WRAPPED_AS = ("module", "_fsdp_wrapped_module")  # by DDP and FSDP, which own no parameter
@@ -18,12 +18,12 @@ _LEAST_TO_PRUNE = 1024
 
 
 class Models:
-    """Its references are weak, and never to a tensor: torch refuses to swap one that has any."""
+    """Holds only weak references, and none to a tensor: torch refuses to swap a tensor that has one."""
 
     def __init__(self, is_late: bool) -> None:
         self.made = 0  # objects so far
         self._is_late = is_late
-        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id; each with `made` as it was before it
+        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id: the object, and its serial number
         self._prune_at = _LEAST_TO_PRUNE
         self._buffer_sizes: dict[tuple[int, int, int], int] = {}
 
@@ -35,7 +35,7 @@ class Models:
             ("torch.distributed._composable.fsdp._fsdp_param", "FSDPParam.__init__"),
             ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model"),
         ):
-            after_call_in(HOOK, module, path, self.note)
+            wrap_in(HOOK, module, path, after=self.note)
 
     def note(self, one: Any, *args: Any, **kwargs: Any) -> None:
         known = self._known.get(id(one))
@@ -50,11 +50,11 @@ class Models:
         return bool(self._alive()["optimizer"])
 
     def everything(self) -> Found:
-        """On the job's thread. As a search of the heap would find them, but with only the model's tensors."""
+        """On the job's thread. What a search of the heap would find, less the tensors outside the model."""
         return _with_tensors(self._alive())
 
     def trained_by(self, optimizers: list[Any], made_since: int) -> Found:
-        """The same, without other optimizers, and without older modules that these do not update."""
+        """`everything`, less other optimizers, and less the older modules that `optimizers` do not update."""
         found = {**self._alive(), "optimizer": optimizers}
         updated = set(map(id, _optimized(optimizers))) if made_since else set()
         found["module"] = [
@@ -65,7 +65,7 @@ class Models:
         ]
         return _with_tensors(found)
 
-    def was_built_unseen(self, found: Found) -> bool:
+    def was_built_before_attach(self, found: Found) -> bool:
         """Whether the model is older than the probe, so that its frozen weights cannot be found."""
         if not self._is_late:
             return False
@@ -74,19 +74,19 @@ class Models:
         return len(strays) > len(owned)
 
     def weights_bytes(self, torch: Any) -> Counter[int]:
-        """On each card. It is safe on the probe's thread: it holds one module at a time, and reads no gradient."""
-        ledger, seen = Ledger(torch), set()
+        """The weights on each card. Safe on the probe's thread: it holds one module at a time and reads no gradient."""
+        storages, seen = Storages(torch), set()
         sizes: Counter[int] = Counter()
         earlier, self._buffer_sizes = self._buffer_sizes, {}
         with torch._C.DisableTorchFunction():
             for reference, number in list(self._known.values()):
                 module = [reference()]
-                for shard in ledger.shards(_members(module, "_parameters")):
+                for shard in storages.shards(_members(module, "_parameters")):
                     if id(shard) not in seen:
                         seen.add(id(shard))
                         sizes[shard.get_device()] += bytes_of(shard)
-                # Quantized weights are often buffers. So are caches, which may leak: a buffer counts as it first was.
-                for place, buffer in enumerate(ledger.plain(_members(module, "_buffers"))):
+                # Quantized weights are often buffers. So are caches, which may leak: a buffer counts at its first size.
+                for place, buffer in enumerate(storages.tensors_in(_members(module, "_buffers"))):
                     key = number, place, buffer.get_device()
                     self._buffer_sizes[key] = earlier.get(key, bytes_of(buffer))
                     sizes[key[-1]] += min(self._buffer_sizes[key], bytes_of(buffer))
@@ -96,7 +96,7 @@ class Models:
         module.register_module_parameter_registration_hook(as_hook(HOOK, self.note))
         module.register_module_buffer_registration_hook(as_hook(HOOK, self._note_buffer))
         module.register_module_module_registration_hook(as_hook(HOOK, self._note_wrapper))
-        after_call(HOOK, module.Module, "__setstate__", self._note_copy)  # which registers nothing
+        wrap(HOOK, module.Module, "__setstate__", after=self._note_copy)  # a copy runs no registration hook
 
     def _note_buffer(self, module: Any, name: str, buffer: Any) -> None:
         if buffer is not None:
@@ -120,7 +120,7 @@ def _members(modules: list[Any], name: str) -> list[Any]:
     members: list[Any] = []
     for module in modules:
         table = attributes(module).get(name)
-        if isinstance(table, dict):  # a scripted module's is not
+        if isinstance(table, dict):  # a TorchScript module has another kind of table
             members += table.values()
     return [each for each in members if each is not None]
 

@@ -1,7 +1,7 @@
-"""Follows each failed allocation until it is known what came of it.
+"""Follows each failed allocation until it is known to be caught or fatal.
 
-Inside the allocation it only takes notes: the job may well survive, and must not wait. The probe's thread does the
-rest, or the job's own as it dies.
+Inside the allocation the tracker only records it: the job may well survive, and must not wait. The probe's thread does
+the rest, or the job's own thread as the job dies.
 """
 
 from __future__ import annotations
@@ -13,16 +13,19 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, Callable, Protocol, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Tuple
 
-from rankmem import _errors, _exit, _faults, _site, _stacks
+from rankmem import _call_site, _errors, _exit, _faults, _stacks
+from rankmem._call_site import CallSite
 from rankmem._recovery import FATAL, WENT_ON, Progress, Recovery
-from rankmem._site import Site
 from rankmem._wire import Oom
+
+if TYPE_CHECKING:
+    from rankmem._oom_context import OomContext
 
 HOOK = "oom"
 LISTED_AT_ONCE, LISTED_PER_SECOND = 64, 1.0  # of caught OOMs; the rest are only counted
-EXAMINATION_SECONDS = 5.0  # for which a dying job waits for the probe's thread to finish one
+BREAKDOWN_WAIT_SECONDS = 5.0  # how long a dying job waits for a breakdown that the probe's thread has begun
 _DEBUGGING = re.compile(r"/(?:pdb|code|IPython/terminal/embed|pydevd)\.py:")
 _BARRIER = re.compile(r"/torch/distributed/distributed_c10d\.py:(?:(?:monitored_)?barrier|destroy_process_group)$")
 _COLLECTIVE = re.compile(r"/torch/(?:distributed/|nn/parallel/|autograd/|cuda/\w+\.py:synchronize$)")
@@ -31,30 +34,14 @@ _POOL_WORKER = re.compile(r"/concurrent/futures/process\.py:_process_worker$|/mu
 Fingerprint = Tuple[int, int, int]
 
 
-class Subject(Protocol):
-    """The rank whose OOMs they are."""
-
-    def progress(self) -> Progress: ...
-
-    def has_peers(self) -> bool: ...
-
-    def trains(self) -> bool: ...
-
-    def figures_in(self, found: _errors.Failure) -> dict[str, Any]: ...
-
-    def examine(self, oom: Oom) -> Oom: ...
-
-    def tell(self, oom: Oom) -> None: ...
-
-
-class _Case:
-    def __init__(self, number: int, oom: Oom, progress: Progress, site: Site) -> None:
+class _TrackedOom:
+    def __init__(self, number: int, oom: Oom, progress: Progress, site: CallSite) -> None:
         self.number, self.oom, self.site = number, oom, site
         self.recovery = Recovery(progress)
         self.exception: Callable[[], BaseException | None] = lambda: None  # a weak reference, once there is one
         self.error_id: int | None = None  # of that exception, while it lives
         self.fingerprint: Fingerprint | None = None  # for a built-in exception, which can have no weak reference
-        self.told: str | None = None
+        self.sent_state: str | None = None
         self.outlived_program = self.ended_thread = False
 
     def is_among(self, errors: list[BaseException]) -> bool:
@@ -62,42 +49,42 @@ class _Case:
         return any(error is own or _fingerprint(error) == self.fingerprint for error in errors)
 
 
-class OomWatch:
-    def __init__(self, subject: Subject, process_id: str) -> None:
+class OomTracker:
+    def __init__(self, context: OomContext, process_id: str) -> None:
         self.has_observer = False
-        self._subject, self._process_id = subject, process_id
+        self._context, self._process_id = context, process_id
         self._numbers = itertools.count(1)
-        self._untold: deque[_Case] = deque(maxlen=LISTED_AT_ONCE)  # no lock, so the job never waits for us
-        self._latest: _Case | None = None
-        self._told: _Case | None = None
+        self._unsent: deque[_TrackedOom] = deque(maxlen=LISTED_AT_ONCE)  # no lock, so the job never waits for us
+        self._latest: _TrackedOom | None = None
+        self._last_sent: _TrackedOom | None = None
         self._allowance, self._allowed_at = float(LISTED_AT_ONCE), 0.0
         self._known_errors: deque[Fingerprint] = deque(maxlen=LISTED_AT_ONCE)
-        self._examined: dict[int, _Case | None] = {}  # by id, the other errors that are in hand
+        self._other_errors: dict[int, _TrackedOom | None] = {}  # by id, the other errors that are being handled
         self._printed: Fingerprint | None = None
-        self._telling = threading.RLock()
+        self._sending = threading.RLock()
 
     # On the job's threads, in the allocation or just after it.
 
-    def add(self, site: Site, figures: dict[str, Any]) -> _Case:
-        number, progress = next(self._numbers), self._subject.progress()
-        oom = Oom(f"{self._process_id}-{number}", time.time(), progress.steps, **figures)
-        case = self._latest = _Case(number, oom, progress, site)
-        self._untold.append(case)
-        return case
+    def add(self, site: CallSite, context: dict[str, Any]) -> _TrackedOom:
+        number, progress = next(self._numbers), self._context.progress()
+        oom = Oom(f"{self._process_id}-{number}", time.time(), progress.steps, **context)
+        tracked = self._latest = _TrackedOom(number, oom, progress, site)
+        self._unsent.append(tracked)
+        return tracked
 
-    def raised(self, error: BaseException, find_site: Callable[[], Site]) -> None:
-        """As an OutOfMemoryError is made. An OOM that cuDNN catches never becomes one."""
-        case = self._latest
-        if not self.has_observer and (found := _errors.first_hand(error)) is not None:
-            case = self.add(find_site(), self._subject.figures_in(found))
-        if case is not None and not case.oom.source and case.recovery.state != WENT_ON:
-            case.exception, case.error_id = weakref.ref(error, self._let_go), id(error)
+    def raised(self, error: BaseException, find_site: Callable[[], CallSite]) -> None:
+        """Called as an OutOfMemoryError is constructed, which never happens for an OOM that cuDNN catches."""
+        tracked = self._latest
+        if not self.has_observer and (found := _errors.original_failure(error)) is not None:
+            tracked = self.add(find_site(), self._context.context_of(found))
+        if tracked is not None and not tracked.oom.source and tracked.recovery.state != WENT_ON:
+            tracked.exception, tracked.error_id = weakref.ref(error, self._exception_freed), id(error)
 
-    def _let_go(self, reference: weakref.ref[BaseException]) -> None:
-        """If none of the program's frames is left by now, it has ended in a SystemExit that the handler raised."""
-        case = self._latest
-        if case is not None and case.exception is reference:
-            case.error_id, case.outlived_program = None, sys._getframe().f_back is None
+    def _exception_freed(self, reference: weakref.ref[BaseException]) -> None:
+        """If no frame of the program is left, the OOM's handler has ended the program with a SystemExit."""
+        tracked = self._latest
+        if tracked is not None and tracked.exception is reference:
+            tracked.error_id, tracked.outlived_program = None, sys._getframe().f_back is None
 
     # On the job's threads, as they deal with an error.
 
@@ -105,161 +92,154 @@ class OomWatch:
         return self._latest is not None and self._latest.recovery.state != WENT_ON
 
     def shown(self, error: BaseException) -> None:
-        """The job prints or logs it. That may be all that is ever seen of a library's error."""
-        if _exit.has_reached_the_top(error):
+        """The job prints or logs `error`. For a library's OOM, that may be the only sign."""
+        if _exit.is_uncaught(error):
             self.ends_in(error)
-        elif (case := self._case_of(error)) is not None:
-            if _site.matches(_POOL_WORKER, _stacks.calls_in(error.__traceback__)[-1:]):
-                case.recovery.passed_on()
-            self._tell()
+        elif (tracked := self._tracked_for(error)) is not None:
+            if _call_site.matches(_POOL_WORKER, _stacks.calls_in(error.__traceback__)[-1:]):
+                tracked.recovery.passed_on()
+            self._send_news()
 
     def ended_thread(self, error: BaseException) -> None:
-        if (case := self._case_of(error)) is not None:
-            case.ended_thread = True
+        if (tracked := self._tracked_for(error)) is not None:
+            tracked.ended_thread = True
 
     def ends_in(self, error: BaseException, exit_status: int | None = None) -> None:
-        """`error` has reached the top; or, with `exit_status`, the job exits while it handles it."""
-        case = self._case_of(error, is_final=True)
-        if case is None:
+        """`error` is uncaught; or, with `exit_status`, the job exits while handling it."""
+        tracked = self._tracked_for(error, is_final=True)
+        if tracked is None:
             return
         if _errors.find(_exit.chain(error, only_causes=True)) is None:
-            case.recovery.led_to_error()
+            tracked.recovery.led_to_error()
         elif exit_status is None:
-            case.recovery.ended_process()
+            tracked.recovery.ended_process()
         else:
-            case.recovery.gave_up(self._subject.progress(), exit_status)
-        self._tell()
+            tracked.recovery.gave_up(self._context.progress(), exit_status)
+        self._send_news()
 
-    def exited(self, status: int | None, *, of_an_error: bool) -> Oom | None:
+    def exited(self, status: int | None, *, by_error: bool) -> Oom | None:
         """Returns the last OOM."""
         self._look_at_last_printed()
-        case = self._latest
-        if case is None:
+        tracked = self._latest
+        if tracked is None:
             return None
-        now = self._subject.progress()
-        if case.outlived_program:
-            case.recovery.gave_up(now, status)
-        case.recovery.exited(now, status, of_another_error=of_an_error)
-        self._tell()
-        return case.oom
+        now = self._context.progress()
+        if tracked.outlived_program:
+            tracked.recovery.gave_up(now, status)
+        tracked.recovery.exited(now, status, of_another_error=by_error)
+        self._send_news()
+        return tracked.oom
 
     # On the probe's thread.
 
     def look(self, *, is_idle: bool = False) -> None:
         self._look_at_last_printed()
-        if is_idle or self.is_open():  # a rank that hangs after a library's error shows it nowhere else
+        if is_idle or self.is_open():  # an idle rank may hang in the handler of a library's OOM that no hook saw
             self._follow(is_idle)
-            self._tell()
+            self._send_news()
 
     def open_oom(self) -> Oom | None:
-        told = self._told
-        return told.oom if told is not None and told.told != WENT_ON else None
+        last = self._last_sent
+        return last.oom if last is not None and last.sent_state != WENT_ON else None
 
-    def _follow(self, may_examine: bool) -> None:
-        """An exception holds the tensors that a retry needs, so in a job that is at work only its id is looked at."""
-        ids = _stacks.ids_of_errors_in_hand()
+    def _follow(self, may_read_errors: bool) -> None:
+        """Holding an exception keeps alive the tensors that a retry needs freed, so in a busy job only ids are read."""
+        ids = _stacks.ids_of_handled_errors()
         if ids is not None:
-            if may_examine and ids - {*self._examined, self._latest and self._latest.error_id}:
-                self._examined = {id(error): self._case_of(error) for error in _stacks.errors_in_hand()}
-            self._examined = {key: case for key, case in self._examined.items() if key in ids}
-        case, subject = self._latest, self._subject
-        if case is None:
+            if may_read_errors and ids - {*self._other_errors, self._latest and self._latest.error_id}:
+                self._other_errors = {id(error): self._tracked_for(error) for error in _stacks.handled_errors()}
+            self._other_errors = {key: tracked for key, tracked in self._other_errors.items() if key in ids}
+        tracked, context = self._latest, self._context
+        if tracked is None:
             return
-        now, has_peers = subject.progress(), subject.has_peers()
-        is_idle = case.recovery.is_idle(now)
+        now, has_peers = context.progress(), context.has_peers()
+        is_idle = tracked.recovery.is_idle(now)
         if ids is not None:
-            in_handler = case.error_id in ids or case in self._examined.values()
+            in_handler = tracked.error_id in ids or tracked in self._other_errors.values()
         else:
-            in_handler = case.error_id is not None and (not is_idle or _stacks.is_being_handled(case.exception()))
-        calls, trains = (_stacks.others_calls(), subject.trains()) if is_idle else ([], False)
-        case.recovery.looked(
+            in_handler = tracked.error_id is not None and (not is_idle or _stacks.is_being_handled(tracked.exception()))
+        calls, trains = (_stacks.others_calls(), context.trains()) if is_idle else ([], False)
+        tracked.recovery.looked(
             now,
-            in_handler=in_handler or (case.ended_thread and trains),
+            in_handler=in_handler or (tracked.ended_thread and trains),
             has_peers=has_peers,
-            is_debugged=_site.matches(_DEBUGGING, calls),
-            is_awaited=has_peers and _site.matches(_COLLECTIVE if trains else _BARRIER, calls),
+            is_debugged=_call_site.matches(_DEBUGGING, calls),
+            is_awaited=has_peers and _call_site.matches(_COLLECTIVE if trains else _BARRIER, calls),
         )
 
-    # On either.
+    # On any thread.
 
     def _look_at_last_printed(self) -> None:
         error = _exit.last_printed()
         if error is None or _fingerprint(error) == self._printed:
             return
-        if _exit.has_reached_the_top(error):
+        if _exit.is_uncaught(error):
             self.ends_in(error)
-        elif (case := self._case_of(error)) is not None:
-            case.recovery.survived()
-            self._tell()
+        elif (tracked := self._tracked_for(error)) is not None:
+            tracked.recovery.survived()
+            self._send_news()
         self._printed = _fingerprint(error)
 
-    def _case_of(self, error: BaseException, *, is_final: bool = False) -> _Case | None:
-        """The latest case if `error` comes of it, or a new one for a failure that the allocator did not report."""
-        errors, case = _exit.chain(error), self._latest
-        if case is not None and case.is_among(errors):
-            return case
+    def _tracked_for(self, error: BaseException, *, is_final: bool = False) -> _TrackedOom | None:
+        """The latest OOM if it led to `error`, or a new one for a failure that the allocator did not report."""
+        errors, tracked = _exit.chain(error), self._latest
+        if tracked is not None and tracked.is_among(errors):
+            return tracked
         found = _errors.find(errors)
         if found is None:
             return None
-        if found.source == _errors.ALLOCATOR:  # a copy, or an earlier one
-            if (
-                is_final
-                and case is not None
-                and not case.oom.source
-                and case.oom.steps == self._subject.progress().steps
-            ):
-                return case
-            if not is_final:
-                return None
-        elif _fingerprint(found.error) in self._known_errors and not is_final:
+        is_allocators = found.source == _errors.ALLOCATOR  # then it is a copy of the latest OOM, or an earlier OOM
+        if not is_final and (is_allocators or _fingerprint(found.error) in self._known_errors):
             return None
-        case = self.add(Site(_stacks.calls_in(found.error.__traceback__)), self._subject.figures_in(found))
-        case.fingerprint = _fingerprint(found.error)
-        self._known_errors.append(case.fingerprint)
-        return case
+        if is_allocators and tracked and not tracked.oom.source and tracked.oom.steps == self._context.progress().steps:
+            return tracked
+        tracked = self.add(CallSite(_stacks.calls_in(found.error.__traceback__)), self._context.context_of(found))
+        tracked.fingerprint = _fingerprint(found.error)
+        self._known_errors.append(tracked.fingerprint)
+        return tracked
 
-    def _tell(self) -> None:
-        """Sends what is new. A process that lived to fail again has caught the OOM before."""
-        if not self._telling.acquire(timeout=EXAMINATION_SECONDS):
+    def _send_news(self) -> None:
+        """Sends new OOMs and changes of state. A new OOM shows that the one before it was caught."""
+        if not self._sending.acquire(timeout=BREAKDOWN_WAIT_SECONDS):
             _faults.failing(HOOK, TimeoutError())
             return
         try:
             now = time.monotonic()
             self._allowance = min(LISTED_AT_ONCE, self._allowance + (now - self._allowed_at) * LISTED_PER_SECOND)
             self._allowed_at = now
-            while self._untold:
-                case = self._untold.popleft()
-                if self._told is not None:
-                    self._told.recovery.failed_again()
-                    self._send(self._told)
-                if self._allowance >= 1 or not self._untold:
+            while self._unsent:
+                tracked = self._unsent.popleft()
+                if self._last_sent is not None:
+                    self._last_sent.recovery.failed_again()
+                    self._send(self._last_sent)
+                if self._allowance >= 1 or not self._unsent:
                     self._allowance = max(0.0, self._allowance - 1)
-                    self._introduce(case)
-            if self._told is not None:
-                self._send(self._told)
+                    self._make_last_sent(tracked)
+            if self._last_sent is not None:
+                self._send(self._last_sent)
         finally:
-            self._telling.release()
+            self._sending.release()
 
-    def _introduce(self, case: _Case) -> None:
-        unlisted = case.number - 1 - (self._told.number if self._told else 0)
-        self._told, case.oom = case, case.oom._replace(unlisted=max(0, unlisted))
+    def _make_last_sent(self, tracked: _TrackedOom) -> None:
+        unlisted = tracked.number - 1 - (self._last_sent.number if self._last_sent else 0)
+        self._last_sent, tracked.oom = tracked, tracked.oom._replace(unlisted=max(0, unlisted))
 
-    def _send(self, case: _Case) -> None:
-        state = case.recovery.state
-        if state == case.told:
+    def _send(self, tracked: _TrackedOom) -> None:
+        state = tracked.recovery.state
+        if state == tracked.sent_state:
             return
-        oom, site = case.oom._replace(state=state), case.site
+        oom, site = tracked.oom._replace(state=state), tracked.site
         # With no observer the stack is from when the exception was made, which may have been only in its handler.
-        if state == FATAL and not self.has_observer and (error := case.exception()) is not None:
+        if state == FATAL and not self.has_observer and (error := tracked.exception()) is not None:
             site = site._replace(calls=_stacks.calls_in(error.__traceback__) + site.calls)
-        if case.told is None or site is not case.site:
+        if tracked.sent_state is None or site is not tracked.site:
             oom = oom._replace(phase=site.phase(), line=site.users_line())
-        case.oom, case.told = oom, state
-        if state == FATAL and oom.census is None:
-            case.oom = self._subject.examine(oom)
-        self._subject.tell(case.oom)
+        tracked.oom, tracked.sent_state = oom, state
+        if state == FATAL and oom.breakdown is None:
+            tracked.oom = self._context.with_breakdown(oom)
+        self._context.send(tracked.oom)
 
 
 def _fingerprint(error: BaseException) -> Fingerprint:
-    """Its address alone would not do, since the next exception often gets the same one."""
+    """An exception's id alone would not do, since the next exception often gets the same address."""
     return id(error), id(type(error)), hash(_errors.text_of(error))

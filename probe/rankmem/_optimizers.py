@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Any, Iterator
 
 from rankmem._heap import attributes
-from rankmem._ledger import Ledger, bytes_of
+from rankmem._storages import Storages, bytes_of
 
-# Tensors of a parameter's size in the state of each kind. They appear in the first step.
+# How many tensors of a parameter's size each optimizer keeps as state. The first step allocates them.
 _STATE_COPIES = {
     **dict.fromkeys(("Adam", "AdamW", "FusedAdam", "NAdam", "RAdam", "Adamax", "Adadelta", "FusedLamb"), 2),
     **dict.fromkeys(("Adagrad", "RMSprop", "Lion", "Muon"), 1),
@@ -28,39 +28,39 @@ def innermost(optimizers: list[Any]) -> list[Any]:
 
 
 def optimized(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each tensor that it updates, with the settings of its group."""
+    """Each tensor that the optimizer updates, with its parameter group."""
     for group in attributes(optimizer)["param_groups"]:
         for tensor in group["params"]:
             yield tensor, group
 
 
-def claim_deepspeed(ledger: Ledger, wrapper: Any) -> list[Any]:
+def claim_deepspeed(storages: Storages, wrapper: Any) -> list[Any]:
     """Claims its flat buffers, which go by many names over its stages and versions. Returns the master weights."""
     held = list(attributes(wrapper).items())
     masters = [
-        tensor for name, value in held if "fp32" in name and "grad" not in name for tensor in ledger.plain(value)
+        tensor for name, value in held if "fp32" in name and "grad" not in name for tensor in storages.tensors_in(value)
     ]
-    ledger.claim("weights", [value for name, value in held if "16_" in name and "flat" in name])
-    ledger.claim("optimizer", masters)
+    storages.claim("weights", [value for name, value in held if "16_" in name and "flat" in name])
+    storages.claim("optimizer", masters)
     for name, value in held:
         if "grad" in name or "ipg" in name:
-            ledger.claim("gradients", value)
+            storages.claim("gradients", value)
     return [master for master in masters if master.requires_grad]
 
 
-def count_needs(ledger: Ledger, optimizer: Any, masters: list[Any]) -> None:
-    """Adds to the ledger the state that is still missing, and the temporaries of a step."""
+def count_needs(storages: Storages, optimizer: Any, masters: list[Any]) -> None:
+    """Counts the state that the optimizer has yet to allocate, and the temporaries of its step."""
     state, groups = attributes(optimizer).get("state", {}), attributes(optimizer)["param_groups"]
     updated = {id(tensor): (tensor, group) for tensor, group in optimized(optimizer) if tensor.requires_grad}
     has_masters = any(id(master) in updated for master in masters)
     if has_masters:  # DeepSpeed shows it one group at a time
         updated = {id(master): (master, groups[0]) for master in masters}
-    scratch: Counter[tuple[int, int]] = Counter()  # for each card and group; the groups take turns
+    scratch: Counter[tuple[int, int]] = Counter()  # by card and group, since one group is stepped at a time
     for tensor, group in updated.values():
-        present_bytes = sum(map(bytes_of, ledger.plain(state.get(tensor))))
-        for shard in ledger.plain(tensor):
+        present_bytes = sum(map(bytes_of, storages.tensors_in(state.get(tensor))))
+        for shard in storages.tensors_in(tensor):
             if shard.is_cuda:
-                card = ledger.bytes_on[shard.get_device()]
+                card = storages.bytes_by_device[shard.get_device()]
                 card["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
                 # DeepSpeed makes a float32 copy of the gradients of one master at a time.
                 turn = shard.get_device(), id(tensor if has_masters else group)
@@ -77,6 +77,6 @@ def _state_copies(optimizer: Any, group: dict[str, Any]) -> int:
 
 
 def _steps_all_at_once(optimizer: Any, group: dict[str, Any]) -> bool:
-    """torch's default for Adam on a card takes the square root of all its second moments in one go."""
+    """torch's default Adam on a GPU takes the square root of all second moments at once, in a temporary copy."""
     is_adam = type(optimizer).__module__ in ("torch.optim.adam", "torch.optim.adamw")
     return is_adam and not group.get("fused") and group.get("foreach") is not False

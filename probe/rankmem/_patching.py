@@ -1,36 +1,66 @@
-"""Ways into the job's code that leave its results, exceptions and compiled graphs as they were."""
+"""Wraps the job's functions without changing their results, exceptions or compiled graphs."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from rankmem import _faults
-from rankmem._containment import contained, drop_own_frame
+from rankmem._faults import contained, drop_own_frame
 from rankmem._heap import loaded
 from rankmem._imports import after_import
 
-
-def after_call(hook: str, owner: Any, name: str, callback: Callable[..., None], *, once: bool = False) -> None:
-    """Calls `callback` with the same arguments each time `owner.name` returns, or only the first time."""
-    _wrap(hook, owner, name, None, as_hook(hook, callback), once)
+Callback = Optional[Callable[..., None]]
 
 
-def before_call(hook: str, owner: Any, name: str, callback: Callable[..., None]) -> None:
-    _wrap(hook, owner, name, as_hook(hook, callback), None, once=False)
+def wrap(hook: str, owner: Any, name: str, before: Callback = None, after: Callback = None, once: bool = False) -> None:
+    """Calls `before` and `after` with the arguments of each call of `owner.name`, or only of the first that returns."""
+    original = getattr(owner, name, None)
+    if original is None:
+        _faults.missing(hook, name)
+        return
+    before, after = before and as_hook(hook, before), after and as_hook(hook, after)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if before is not None:
+            before(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        if once and getattr(owner, name) is wrapper:  # unless other code has wrapped it since
+            setattr(owner, name, original)
+        if after is not None:
+            after(*args, **kwargs)
+        return result
+
+    hide_from_compiler(wrapper, with_its_calls=False)
+    setattr(owner, name, wrapper)
+
+
+def wrap_in(hook: str, module_name: str, path: str, **how: Any) -> None:
+    """`wrap` for a module's "function" or "Class.method", once the job has imported the module."""
+    owner, _, name = path.rpartition(".")
+
+    def patch(module: Any) -> None:
+        wrap(hook, getattr(module, owner, None) if owner else module, name, **how)
+
+    after_import(hook, module_name, patch)
 
 
 def before_builtin(hook: str, module: Any, name: str, callback: Callable[..., None]) -> None:
-    """The same for a built-in function, which pickles by its name and does not bind as a method."""
-    before_call(hook, module, name, callback)
+    """`wrap` for a built-in function, which must still pickle by its name and not bind as a method."""
+    wrap(hook, module, name, before=callback)
     wrapper = getattr(module, name)
     members = {"__call__": staticmethod(wrapper), "__reduce__": lambda self: name, "__module__": module.__name__}
     stand_in = functools.update_wrapper(type(name, (), members)(), wrapper, ("__name__", "__qualname__", "__doc__"))
     setattr(module, name, stand_in)
 
 
-def after_making(hook: str, error_class: Any, callback: Callable[..., None]) -> None:
-    """`after_call` for an exception's `__init__`, whose built-in original torch.compile cannot trace."""
+def after_init(hook: str, error_class: Any, callback: Callable[..., None]) -> None:
+    """`wrap` for an exception's `__init__`, whose built-in original torch.compile cannot trace."""
     original, after, is_traced = error_class.__init__, as_hook(hook, callback), tracing_test()
 
     def init(error: BaseException, *args: Any, **kwargs: Any) -> None:
@@ -42,43 +72,8 @@ def after_making(hook: str, error_class: Any, callback: Callable[..., None]) -> 
     error_class.__init__ = init
 
 
-def after_call_in(hook: str, module_name: str, path: str, callback: Callable[..., None], *, once: bool = False) -> None:
-    """The same for "function" or "Class.method" of a module, once the job has imported it."""
-    owner, _, name = path.rpartition(".")
-
-    def patch(module: Any) -> None:
-        after_call(hook, getattr(module, owner, None) if owner else module, name, callback, once=once)
-
-    after_import(hook, module_name, patch)
-
-
-def _wrap(hook: str, owner: Any, name: str, before: Any, after: Any, once: bool) -> None:
-    original = getattr(owner, name, None)
-    if original is None:
-        _faults.missing(hook, name)
-        return
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if before is not None:
-            before(*args, **kwargs)
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            drop_own_frame(error)
-            raise
-        if once and getattr(owner, name) is wrapper:  # unless another has wrapped it since
-            setattr(owner, name, original)
-        if after is not None:
-            after(*args, **kwargs)
-        return result
-
-    hide_from_compiler(wrapper, with_its_calls=False)
-    setattr(owner, name, wrapper)
-
-
 def as_hook(hook: str, work: Callable[..., Any]) -> Callable[..., Any]:
-    """`work` for the job's threads: it raises nothing, and torch.compile takes up none of it."""
+    """Makes `work` safe for the job's threads: it raises nothing, and torch.compile neither traces nor compiles it."""
     safely, is_traced = contained(hook, work), tracing_test()
     set_compiler = getattr(_compiler(), "set_eval_frame", lambda callback: None)
 

@@ -25,7 +25,7 @@ def _main_module() -> str:
 
 
 def is_still_unpickling() -> bool:
-    """A spawned child runs the job's code before it learns what it is for."""
+    """A spawned child imports the job's code before it knows its target, which may be a DataLoader worker."""
     return bool(getattr(_current(), "_inheriting", False))
 
 

@@ -8,24 +8,12 @@ import threading
 import time
 from typing import Any, Callable
 
-from rankmem import (
-    _allocator,
-    _census,
-    _exit,
-    _faults,
-    _graphs,
-    _identity,
-    _models,
-    _process,
-    _stacks,
-    _topology,
-    _wire,
-)
+from rankmem import _allocator, _exit, _faults, _graphs, _identity, _models, _process, _stacks, _topology, _wire
 from rankmem._allocator import Allocators
-from rankmem._containment import contained
-from rankmem._ending import Ending
-from rankmem._failures import Failures
-from rankmem._model_size import CENSUS_AFTER_STEPS, LoadedWeights, TrainedModel
+from rankmem._breakdown import Breakdown
+from rankmem._faults import contained
+from rankmem._model_size import BREAKDOWN_AFTER_STEPS, LoadedWeights, TrainedModel
+from rankmem._oom_context import OomContext
 from rankmem._recovery import Progress
 from rankmem._reporter import Reporter
 from rankmem._steps import StepCounter
@@ -37,7 +25,7 @@ _update_model = contained(_models.HOOK, TrainedModel.update)
 
 
 class Shared:
-    """What the hooks fill in, and a forked child inherits."""
+    """The state that a forked child inherits. The child makes a new Rank."""
 
     def __init__(self, torch: Any, steps: StepCounter, is_late: bool) -> None:
         self.torch, self.steps = torch, steps
@@ -53,17 +41,17 @@ class Rank:
         self._pid = os.getpid()
         self.id = os.urandom(8).hex()
         self.allocators: Allocators | None = None
-        self.failures = Failures(self)
-        self.ending = Ending(self)
+        self.oom_context = OomContext(self)
+        self.exit_hooks = _exit.ExitHooks(self)
         self._trained = TrainedModel(self._torch, shared.models)
         self._loaded = LoadedWeights(self._torch, shared.models)
-        self._passes = _stacks.PassWatch()
+        self._passes = _stacks.PassTracker()
         self._starting = threading.Lock()
         self.reporter: Reporter | None = None
         self.group: tuple[int, int] | None = None
         self._next_step_read = 0.0
-        self._last_seen = 0.0, 0  # when a step was last more than counted, and which
-        self.census: _census.Census | None = None
+        self._last_seen = 0.0, 0  # the time and step count at the last call of optimizer_stepped
+        self.breakdown: Breakdown | None = None
         self._sampled = Progress(0.0, 0.0, 0, 0, 0, 0)
 
     # On the job's threads.
@@ -88,13 +76,13 @@ class Rank:
         Allocators.has_custom_allocator = True
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        """Steps too fast for all to be read are then only counted, until the probe's thread next looks."""
+        """After a fast step, further steps are only counted until the probe's thread next wakes."""
         now, steps = time.monotonic(), self._steps.count
         (seen_at, seen_steps), self._last_seen = self._last_seen, (now, steps)
-        is_warm = steps >= CENSUS_AFTER_STEPS
+        is_warm = steps >= BREAKDOWN_AFTER_STEPS
         self._steps.only_counts = is_warm and now - seen_at < STEP_READ_SECONDS * (steps - seen_steps)
         self._trained.note(optimizer)
-        if now >= self._next_step_read or self._trained.wants_first_census(steps):
+        if now >= self._next_step_read or self._trained.wants_first_breakdown(steps):
             self._next_step_read = now + STEP_READ_SECONDS
             self._start()
             if self.allocators is not None:
@@ -105,9 +93,9 @@ class Rank:
         floors = {reading.device: reading.allocated_bytes for reading in readings}
         _update_model(self._trained, steps, floors)
         allocators.hand_over(readings, self._trained.sizes)
-        if self._trained.census is not self.census and self._trained.census and self.reporter is not None:
-            self.census = self._trained.census
-            self.reporter.post(_wire.census(self.census))
+        if self._trained.breakdown is not self.breakdown and self._trained.breakdown and self.reporter is not None:
+            self.breakdown = self._trained.breakdown
+            self.reporter.post(_wire.breakdown(self.breakdown))
 
     def _start(self) -> None:
         if self.reporter is None and not _process.is_helper() and self._starting.acquire(blocking=False):
@@ -124,7 +112,7 @@ class Rank:
     # On any thread.
 
     def is_reported(self) -> bool:
-        return self.reporter is not None and not self.ending.has_begun and os.getpid() == self._pid
+        return self.reporter is not None and not self.exit_hooks.has_begun and os.getpid() == self._pid
 
     def progress(self) -> Progress:
         readings = self.allocators.read_all() if self.allocators else []
@@ -165,8 +153,8 @@ class Rank:
         self._steps.only_counts = False
         if self.allocators is not None:
             self.allocators.fold(look_for_new_cards=False)
-        if not self.ending.has_begun:
-            contained("oom", self.failures.ooms.look)()
+        if not self.exit_hooks.has_begun:
+            contained("oom", self.oom_context.ooms.look)()
 
     def sample(self) -> bytes:
         allocators, graphs = self.allocators, self.shared.graphs
@@ -174,13 +162,13 @@ class Rank:
         if allocators is None:
             return _wire.sample(self._steps.count, None, faults=_faults.listed())
         allocators.fold(look_for_new_cards=True)
-        contained(_allocator.HOOK, allocators.mark_trials)()
+        contained(_allocator.HOOK, allocators.mark_cudnn_trials)()
         before, now = self._sampled, self.progress()
         self._sampled, paused = now, now.steps == before.steps
-        if paused and not self.ending.has_begun:
-            contained(_models.HOOK, self._look_into_pause)(allocators)
+        if paused and not self.exit_hooks.has_begun:
+            contained(_models.HOOK, self._inspect_pause)(allocators)
             if not now.shows_work_since(before):
-                contained("oom", self.failures.ooms.look)(is_idle=True)
+                contained("oom", self.oom_context.ooms.look)(is_idle=True)
         for device, window in allocators.windows.items():
             window.graph_pool_bytes = contained(_graphs.HOOK, graphs.pool_bytes)(device)
         written_bytes = _process.written_bytes() if paused else None
@@ -191,18 +179,18 @@ class Rank:
         self._steps.only_counts = False
         return message
 
-    def _look_into_pause(self, allocators: Allocators) -> None:
-        """Memory that rises with no step, past what steps have needed, may be only weights or one slow pass."""
+    def _inspect_pause(self, allocators: Allocators) -> None:
+        """Memory that passes the steps' peak while no step ends may be no leak, but weights or one slow pass."""
         windows = allocators.windows
         if any(window.high_bytes > window.stepped_peak_bytes for window in windows.values()):
             floors = {device: (window.low or window.latest).allocated_bytes for device, window in windows.items()}
-            in_same_pass, weights = self._passes.is_in_same(sum(floors.values())), self._loaded.update(floors)
+            in_same_pass, weights = self._passes.is_in_same_pass(sum(floors.values())), self._loaded.update(floors)
             for device, window in windows.items():
                 window.in_same_pass, window.weights_bytes = in_same_pass, weights.get(device, 0)
 
     def reconnected(self) -> None:
-        # A restarted agent has forgotten the census, and an OOM whose outcome was still open.
-        if self.reporter is not None and self.census is not None:
-            self.reporter.post(_wire.census(self.census))
-        if (oom := self.failures.ooms.open_oom()) is not None:
-            self.failures.tell(oom)
+        # A restarted agent has forgotten the breakdown, and an OOM whose outcome was still open.
+        if self.reporter is not None and self.breakdown is not None:
+            self.reporter.post(_wire.breakdown(self.breakdown))
+        if (oom := self.oom_context.ooms.open_oom()) is not None:
+            self.oom_context.send(oom)

@@ -1,4 +1,4 @@
-"""Decides whether an OOM was caught or fatal, by what the process does next. It reads nothing itself."""
+"""Decides whether an OOM was caught or fatal, by what the process does next. A state machine with no I/O."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ PENDING, HANDLED, PASSED_ON, WENT_ON, FATAL = "pending", "handled", "passed on",
 
 STUCK_SECONDS = 30.0
 HANDLED_SECONDS = 1.0  # an exception can be between two handlers for a moment
-FALLBACK_SECONDS = 5.0  # work that goes on for this long is no tidying up
+FALLBACK_SECONDS = 5.0  # work that lasts this long is a fallback, and not a clean-up
 SURVIVED_SECONDS = 300.0
-WORK_BYTES, WORK_ALLOCATIONS = 1 << 20, 32  # more than it takes to tell the other ranks
+WORK_BYTES, WORK_ALLOCATIONS = 1 << 20, 32  # more than it takes to tell the other ranks of the failure
 BUSY_SHARE = 0.5  # of a core
 _STOPPED_FROM_OUTSIDE = [128 + each for each in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)]
 
@@ -46,7 +46,7 @@ class Recovery:
         return now.seconds - self._last_work.seconds >= STUCK_SECONDS and not now.shows_work_since(self._last_work)
 
     def looked(self, now: Progress, *, in_handler: bool, has_peers: bool, is_debugged: bool, is_awaited: bool) -> None:
-        """`is_awaited`: its peers cannot go on without the work that failed."""
+        """`is_awaited`: the rank waits in a collective, and its peers cannot go on without the work that failed."""
         if now.shows_work_since(self._last_work):
             self._first_work, self._last_work = self._first_work or now, now
         has_stepped, age_seconds = now.steps > self._at_failure.steps, now.seconds - self._at_failure.seconds
@@ -66,7 +66,7 @@ class Recovery:
             self.state = WENT_ON if age_seconds >= SURVIVED_SECONDS else HANDLED
 
     def passed_on(self) -> None:
-        """A pool's worker gives it to its parent, and then ends in the same way whatever that makes of it."""
+        """A pool's worker sends the error to its parent. Its own exit does not show whether the parent survived."""
         if self.state != WENT_ON:
             self.state = PASSED_ON
 
@@ -78,22 +78,22 @@ class Recovery:
             self.state = WENT_ON
 
     def ended_process(self) -> None:
-        """The OOM itself has reached the top."""
+        """The OOM itself is uncaught."""
         self.state, self._is_dying = FATAL, True
 
     def led_to_error(self) -> None:
-        """Another error, raised while the OOM was being handled, has reached the top."""
+        """Another error, raised while the OOM was being handled, is uncaught."""
         if self.state != WENT_ON:
             self.ended_process()
 
     def gave_up(self, now: Progress, status: int | None) -> None:
-        """Its handler exits, perhaps after saving what it could. Only steps show that it had got over the OOM."""
+        """The OOM's handler exits, perhaps after saving a checkpoint. So only steps count as a recovery here."""
         was_stopped = self.state == WENT_ON and status in _STOPPED_FROM_OUTSIDE
         if status != 0 and not was_stopped and now.steps == self._at_failure.steps:
             self.ended_process()
 
     def exited(self, now: Progress, status: int | None, *, of_another_error: bool) -> None:
-        """With a status that is not known, and no work since, the agent decides."""
+        """With an unknown status and no work since the OOM, the state stays open and the agent decides."""
         has_worked = now.shows_work_since(self._at_failure)
         if self._is_dying or self.state == WENT_ON or (self.state == PASSED_ON and not has_worked):
             return
@@ -109,5 +109,5 @@ class Recovery:
         return first is not None and (has_left_handler or last.seconds - first.seconds >= FALLBACK_SECONDS)
 
     def _is_busy(self, now: Progress) -> bool:
-        """As when it has fallen back on the CPU. With peers this says nothing, since a collective spins."""
+        """Whether it uses the CPU, as a fallback does. With peers this says nothing, since a collective spins."""
         return now.cpu_seconds - self._last_work.cpu_seconds >= BUSY_SHARE * (now.seconds - self._last_work.seconds)

@@ -12,38 +12,29 @@ import socket
 import threading
 import time
 from collections import deque
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from rankmem import _faults, _last_words, _risk, _wire
-from rankmem._transport import Stream
+from rankmem import _faults, _risk, _wire
+from rankmem._transport import Stream, send_datagram
+
+if TYPE_CHECKING:
+    from rankmem._rank import Rank
 
 DEFAULT_SOCKET = "/run/rankmem/agent.sock"
+EXIT_FALLBACK_SUFFIX = ".oom"
 METHOD = "/rankmem.v1.RankService/Watch"
 ACK_WAIT_SECONDS = 0.25
 LOOK_SECONDS = 0.2
 RETRY_SECONDS = 1.0
 RETRY_AFTER_REFUSAL_SECONDS = 60.0
-UNACKNOWLEDGED_LIMIT = 256  # past it the oldest go; torch's own count of OOMs still includes them
-
-
-class Subject(Protocol):
-    """What the thread reports on. Each method is called on the probe's thread."""
-
-    def identity(self) -> bytes | None:
-        """None while the process is not to be reported."""
-
-    def look(self) -> None: ...
-
-    def sample(self) -> bytes: ...
-
-    def reconnected(self) -> None: ...
+UNACKNOWLEDGED_LIMIT = 256  # past it the oldest are dropped; torch's own count of OOMs still includes them
 
 
 def _socket_path() -> str:
     return os.environ.get("RANKMEM_SOCKET") or DEFAULT_SOCKET
 
 
-class _Parcel:
+class _Delivery:
     def __init__(self, ack_id: int, message: bytes) -> None:
         self.ack_id = ack_id
         self.message = _wire.with_ack_id(message, ack_id)
@@ -52,141 +43,141 @@ class _Parcel:
 
 
 class Reporter:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         self._stream: Stream | None = None
         self._identity: bytes | None = None
         self._ack_ids = itertools.count(1)
-        self._posted: deque[_Parcel] = deque(maxlen=UNACKNOWLEDGED_LIMIT)  # from the job's threads
-        self._parcels: deque[_Parcel] = deque(maxlen=UNACKNOWLEDGED_LIMIT)
+        self._posted: deque[_Delivery] = deque(maxlen=UNACKNOWLEDGED_LIMIT)  # from the job's threads
+        self._unacknowledged: deque[_Delivery] = deque(maxlen=UNACKNOWLEDGED_LIMIT)
         self._retry_at = self._refused_until = 0.0
         self._stopping = False
-        self._chance = random.Random()  # our own, so that the job's seeded one is left alone
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
+        self._random = random.Random()  # leaves the state of the job's seeded generator alone
+        self._wakeup, self._wakeup_sender = socket.socketpair()
+        self._wakeup_sender.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="rankmem", daemon=True)
         self._thread.start()
 
     def post(self, message: bytes) -> threading.Event:
         """Sends a fresh sample and then `message`, on every new stream until the agent acknowledges it."""
-        parcel = _Parcel(next(self._ack_ids), message)
-        self._posted.append(parcel)
-        self._ring()
-        return parcel.settled
+        delivery = _Delivery(next(self._ack_ids), message)
+        self._posted.append(delivery)
+        self._wake()
+        return delivery.settled
 
     def deliver(self, message: bytes) -> None:
         """The probe's one wait, at exit: grpcio drops unread messages when a peer closes."""
         self.post(message).wait(ACK_WAIT_SECONDS)
 
     def stop(self) -> None:
-        """The thread must be out of torch before the interpreter goes. The socket stays open until the process does."""
+        """The thread must be out of torch before the interpreter finalises. The socket stays open until exit."""
         self._stopping = True
-        self._ring()
+        self._wake()
         self._thread.join(ACK_WAIT_SECONDS)
 
-    def leave_last_words(self, oom: bytes, goodbye: bytes) -> None:
-        """After `stop`. A frozen agent drops what it had not read of the stream when the process went."""
-        is_unheard = any(parcel.message.startswith(oom) for parcel in (*self._posted, *self._parcels))
-        if is_unheard and (identity := self._subject.identity()) is not None:
-            _last_words.leave(_socket_path(), [identity, oom, self._subject.sample(), goodbye])
+    def send_exit_fallback(self, oom: bytes, goodbye: bytes) -> None:
+        """After `stop`: sends an unacknowledged OOM as a datagram, since a frozen agent loses the unread stream."""
+        is_unacknowledged = any(delivery.message.startswith(oom) for delivery in (*self._posted, *self._unacknowledged))
+        if is_unacknowledged and (identity := self._rank.identity()) is not None:
+            send_datagram(_socket_path() + EXIT_FALLBACK_SUFFIX, [identity, oom, self._rank.sample(), goodbye])
 
     def abandon(self) -> None:
-        """In a forked child, which has our sockets and not our thread."""
-        for inherited in (self._stream, self._bell, self._bell_push):
+        """Closes the sockets in a forked child, which inherits them but not the thread."""
+        for inherited in (self._stream, self._wakeup, self._wakeup_sender):
             if inherited is not None:
                 inherited.close()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._bell_push.send(b"!", socket.MSG_NOSIGNAL)
+            self._wakeup_sender.send(b"!", socket.MSG_NOSIGNAL)
 
     def _run(self) -> None:
         if threading.get_native_id() != os.getpid():  # gevent and eventlet run a "thread" on the main one
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the job's threads
-        agent_stirred = False
+        is_ready = False
         while True:
             last_turn = self._stopping
             try:
-                self._turn(agent_stirred)
+                self._turn(is_ready)
             except Exception as error:
-                if not isinstance(error, OSError):  # that is an agent that is away
+                if not isinstance(error, OSError):  # an OSError only means that the agent is away
                     _faults.failing("reporter", error)
                 self._disconnect()
             if last_turn:
                 return
             try:
-                agent_stirred = self._sleep()
+                is_ready = self._sleep()
             except Exception as error:  # the job closed descriptors that it did not open
                 _faults.failing("reporter", error)
                 return
 
-    def _turn(self, agent_stirred: bool) -> None:
+    def _turn(self, is_ready: bool) -> None:
         """Each system call hands the GIL to the job and takes it back, which costs both. So a quiet turn makes none."""
-        self._subject.look()
+        self._rank.look()
         posted = [self._posted.popleft() for _ in range(len(self._posted))]
-        self._parcels.extend(posted)
+        self._unacknowledged.extend(posted)
         now = time.monotonic()
         if self._stream is None and now >= (self._refused_until if posted else self._retry_at):
             self._connect()
         if self._stream is None:
             self._disconnect()
             return
-        polled = agent_stirred and self._read(self._stream)
-        unsent = [parcel for parcel in self._parcels if not parcel.sent]
+        polled = is_ready and self._read(self._stream)
+        unsent = [delivery for delivery in self._unacknowledged if not delivery.sent]
         if unsent or (polled and not self._stream.congested):
             self._send_state(self._stream)
-        for parcel in unsent:
-            self._stream.send(parcel.message)
-            parcel.sent = True
+        for delivery in unsent:
+            self._stream.send(delivery.message)
+            delivery.sent = True
         self._stream.flush()
 
     def _connect(self) -> None:
         self._retry_at = time.monotonic() + RETRY_SECONDS
-        if self._subject.identity() is not None:
+        if self._rank.identity() is not None:
             self._stream = Stream(_socket_path(), METHOD)
             self._send_state(self._stream)
-            self._subject.reconnected()
+            self._rank.reconnected()
 
     def _disconnect(self) -> None:
         stream, self._stream, self._identity = self._stream, None, None
         if stream is not None:
             with contextlib.suppress(OSError):
                 stream.close()
-        for parcel in self._parcels:
-            parcel.sent = False
-            parcel.settled.set()
+        for delivery in self._unacknowledged:
+            delivery.sent = False
+            delivery.settled.set()
 
     def _read(self, stream: Stream) -> bool:
-        """Takes in what the agent said, and returns whether it polled."""
+        """Handles the agent's messages, and returns whether one was a poll."""
         messages = [_wire.agent_message(data) for data in stream.receive()]
         for message in messages:
             if message.refused:
                 self._retry_at = self._refused_until = time.monotonic() + RETRY_AFTER_REFUSAL_SECONDS
             if message.notice is not None:
-                _risk.hear(*message.notice)
-            while message.ack_id and self._parcels and self._parcels[0].ack_id <= message.ack_id:
-                self._parcels.popleft().settled.set()
+                _risk.receive(*message.notice)
+            while message.ack_id and self._unacknowledged and self._unacknowledged[0].ack_id <= message.ack_id:
+                self._unacknowledged.popleft().settled.set()
         return any(message.poll for message in messages)
 
     def _send_state(self, stream: Stream) -> None:
-        identity = self._subject.identity()
+        identity = self._rank.identity()
         if identity is not None and identity != self._identity:
             stream.send(identity)
             self._identity = identity
-        stream.send(self._subject.sample())
+        stream.send(self._rank.sample())
 
     def _sleep(self) -> bool:
-        """Returns whether there is news on the stream."""
+        """Returns whether the stream is ready."""
         if not hasattr(select, "poll"):  # eventlet removes it
             time.sleep(LOOK_SECONDS)
             return True
         poller = select.poll()  # select() fails on descriptors above 1023, which jobs do reach
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
         if self._stream is not None:
             poller.register(self._stream, select.POLLIN | (select.POLLOUT if self._stream.wants_to_write else 0))
-        # Uneven gaps keep the readings from beating against the job's step.
-        seconds = RETRY_SECONDS if self._stream is None else LOOK_SECONDS * self._chance.uniform(0.5, 1.5)
+        # Uneven gaps keep the readings from always falling at the same point of the job's step.
+        seconds = RETRY_SECONDS if self._stream is None else LOOK_SECONDS * self._random.uniform(0.5, 1.5)
         ready = dict(poller.poll(seconds * 1000))
-        if ready.pop(self._bell.fileno(), None):
-            self._bell.recv(4096)
+        if ready.pop(self._wakeup.fileno(), None):
+            self._wakeup.recv(4096)
         return bool(ready)

@@ -1,9 +1,11 @@
-"""Lets the job hear that it is heading for an OOM."""
+"""Tells the job that it is heading for an OOM: `at_risk`, `on_risk` and a line on stderr."""
 
 from __future__ import annotations
 
 import os
 import time
+
+from rankmem._faults import print_line
 
 TYPE_CHECKING = False  # importing typing would cost every attached Python several milliseconds
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class Risk:
         return f"<Risk {self.severity}: {self.summary}>"
 
 
-class _Heard:
+class _State:
     notice_id = ""
     risk: Risk | None = None
     printed_at: dict[str, float] = {}  # noqa: RUF012
@@ -38,9 +40,9 @@ _callbacks: list[Callable[[Risk], object]] = []
 def at_risk() -> bool:
     """Whether a warning stands for this job. It only reads a flag, so call it at every step if you like.
 
-    Ranks hear it at slightly different moments: agree on it with an all-reduce before a collective depends on it.
+    Ranks receive it at slightly different moments: agree on it with an all-reduce before a collective depends on it.
     """
-    return _Heard.risk is not None
+    return _State.risk is not None
 
 
 def on_risk(callback: Callable[[Risk], object]) -> Callable[[Risk], object]:
@@ -53,36 +55,36 @@ def on_risk(callback: Callable[[Risk], object]) -> Callable[[Risk], object]:
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
     def with_the_jobs_signals(risk: Risk) -> None:
-        # The probe's thread blocks them all, which this thread and any program that it starts would inherit.
+        # The probe's thread blocks all signals. This thread, and any program that it starts, would inherit that.
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         callback(risk)
 
     _callbacks.append(with_the_jobs_signals)
-    if (risk := _Heard.risk) is not None:
+    if (risk := _State.risk) is not None:
         _call_back(with_the_jobs_signals, risk)
     return callback
 
 
-def hear(notice_id: str, risk: Risk | None, to_print: bool) -> None:
-    """On the probe's thread. A restarted agent says the same thing again."""
-    if notice_id == _Heard.notice_id:
+def receive(notice_id: str, risk: Risk | None, to_print: bool) -> None:
+    """On the probe's thread. A restarted agent repeats the last notice, which is ignored."""
+    if notice_id == _State.notice_id:
         return
-    _Heard.notice_id, _Heard.risk = notice_id, risk
+    _State.notice_id, _State.risk = notice_id, risk
     if risk is None:
         return
-    if to_print and _is_worth_a_line(notice_id):
+    if to_print and _should_print(notice_id):
         _call_back(_print, risk)
     for callback in list(_callbacks):
         _call_back(callback, risk)
 
 
-def _is_worth_a_line(notice_id: str) -> bool:
+def _should_print(notice_id: str) -> bool:
     """A restarted collector withdraws a warning until it has seen the trend anew, and then gives it again."""
     now = time.monotonic()
-    _Heard.printed_at = {each: at for each, at in _Heard.printed_at.items() if now - at < _REPEAT_SECONDS}
-    if notice_id in _Heard.printed_at or os.environ.get("RANKMEM_QUIET", "").lower() in ("1", "true", "yes", "on"):
+    _State.printed_at = {each: at for each, at in _State.printed_at.items() if now - at < _REPEAT_SECONDS}
+    if notice_id in _State.printed_at or os.environ.get("RANKMEM_QUIET", "").lower() in ("1", "true", "yes", "on"):
         return False
-    _Heard.printed_at[notice_id] = now
+    _State.printed_at[notice_id] = now
     return True
 
 
@@ -94,8 +96,5 @@ def _call_back(callback: Callable[[Risk], object], risk: Risk) -> None:
 
 
 def _print(risk: Risk) -> None:
-    line = "".join(letter if letter.isprintable() else " " for letter in f"rankmem: {risk.severity}: {risk.summary}")
-    try:
-        os.write(2, f"{line}\n".encode(errors="replace"))  # past sys.stderr, whose lock the job may hold
-    except OSError:
-        return
+    line = f"{risk.severity}: {risk.summary}"
+    print_line("".join(letter if letter.isprintable() else " " for letter in line))

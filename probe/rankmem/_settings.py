@@ -7,8 +7,8 @@ from typing import Any, Iterable, NamedTuple
 
 from rankmem._allocator import settings_in_environment
 from rankmem._heap import attributes, loaded
-from rankmem._ledger import Shard, name_of
-from rankmem._patching import after_call_in
+from rankmem._patching import wrap_in
+from rankmem._storages import Shard, dtype_name
 
 _SHARDING_OPTIMIZERS = ("ZeroRedundancyOptimizer", "DistributedFusedAdam")
 _checkpointed = False
@@ -34,13 +34,13 @@ class Settings(NamedTuple):
 
 
 def watch_checkpointing() -> None:
-    """A plain call of checkpoint() leaves no object behind to find. Both of its forms call this helper."""
+    """checkpoint() leaves no object to find, so this wraps a helper that it calls, reentrant or not."""
 
     def note(*args: Any, **kwargs: Any) -> None:
         global _checkpointed  # noqa: PLW0603
         _checkpointed = True
 
-    after_call_in("settings", "torch.utils.checkpoint", "_get_autocast_kwargs", note, once=True)
+    wrap_in("settings", "torch.utils.checkpoint", "_get_autocast_kwargs", after=note, once=True)
 
 
 def _allocator_settings(torch: Any) -> str:
@@ -109,4 +109,4 @@ def _main_dtype(shards: Iterable[Shard]) -> str | None:
     sizes: Counter[Any] = Counter()
     for shard in shards:
         sizes[shard.dtype] += shard.size_bytes
-    return name_of(sizes.most_common(1)[0][0]) if sizes else None
+    return dtype_name(sizes.most_common(1)[0][0]) if sizes else None

@@ -1,6 +1,6 @@
 """On request, the allocator's own list of its blocks, in a file for PyTorch's memory viewer.
 
-torch makes that list under the allocator's lock, with the GIL held. So it is asked only of a job that is dying.
+torch makes that list under the allocator's lock, with the GIL held. So only a job that is dying is asked for it.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ def record_history_if_asked(torch: Any) -> None:
         torch.cuda.memory._record_memory_history(
             True, trace_alloc_max_entries=HISTORY_ENTRIES, trace_alloc_record_context=True
         )
-    elif not torch._C._cuda_isHistoryEnabled():  # else the job has its own
+    elif not torch._C._cuda_isHistoryEnabled():  # else the job records its own history
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=HISTORY_ENTRIES)
 
 
 def write_if_asked(torch: Any, device: int | None) -> tuple[str, int | None] | None:
-    """Returns the file's path, and the largest free block on `device`. A process has one file, with its latest."""
+    """Returns the file's path, and the largest free block on `device`. A later snapshot replaces the file."""
     folder = os.environ.get(FOLDER_VARIABLE)
     if not folder or not _few_blocks(torch):
         return None

@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 
 def own_calls() -> list[Call]:
-    """Innermost first, as all stacks here are."""
+    """The calling thread's stack. Like every stack here, it lists the innermost call first."""
     return _calls_from(sys._getframe(1))
 
 
@@ -38,7 +38,7 @@ def others_calls() -> list[Call]:
 
 
 def calls_awaiting_backward() -> list[Call]:
-    """Autograd's thread has no stack of the user's: that belongs to the thread that waits for it."""
+    """The stack of the thread that called backward(). Autograd's own thread has none of the user's frames."""
     waiting = [
         frame for frame in _other_frames() if frame.f_code.co_name in ("backward", "grad", "_engine_run_backward")
     ]
@@ -54,14 +54,14 @@ def calls_in(traceback: TracebackType | None) -> list[Call]:
     return calls[::-1]
 
 
-class PassWatch:
-    """It looks only while the floor rises, since a look holds the job's frames for a moment."""
+class PassTracker:
+    """Reads the stacks only while allocated memory rises, since reading them holds the job's frames for a moment."""
 
     def __init__(self) -> None:
         self._floor_bytes = 0
         self._looks_next = False
 
-    def is_in_same(self, floor_bytes: int) -> bool:
+    def is_in_same_pass(self, floor_bytes: int) -> bool:
         has_risen, self._floor_bytes = floor_bytes > self._floor_bytes + _RISE_BYTES, floor_bytes
         is_same = (has_risen or self._looks_next) and _is_in_same_pass()
         self._looks_next = has_risen or is_same
@@ -82,14 +82,14 @@ def _is_in_same_pass() -> bool:
     return is_same
 
 
-def errors_in_hand() -> list[BaseException]:
+def handled_errors() -> list[BaseException]:
     """What each thread is handling, in an `except`, a `finally` or an `__exit__`. It needs Python 3.10."""
     with no_collection():
         return [error for error in _handled() if error is not None]
 
 
-def ids_of_errors_in_hand() -> set[int] | None:
-    """The same in one call that stays in C, so that none is held while the job runs. None before Python 3.10."""
+def ids_of_handled_errors() -> set[int] | None:
+    """The errors' ids, from one call that stays in C, so that none is held while the job runs. None before 3.10."""
     if not hasattr(sys, "_current_exceptions"):
         return None
     with no_collection():
@@ -97,7 +97,7 @@ def ids_of_errors_in_hand() -> set[int] | None:
 
 
 def is_being_handled(error: BaseException | None) -> bool:
-    """For older Pythons: whether the frame that caught it is still running."""
+    """For older Pythons: whether the frame that caught `error` is still running."""
     running = (frame for innermost in _other_frames() for frame in _outwards(innermost))
     return error is not None and error.__traceback__ is not None and error.__traceback__.tb_frame in running
 
@@ -109,7 +109,7 @@ def _handled() -> Iterator[Any]:
 
 def _other_frames() -> list[FrameType]:
     """No local may hold this call's own frame: that cycle would keep every thread's tensors alive."""
-    with no_collection():  # some Pythons deadlock if one starts inside this call
+    with no_collection():  # some Pythons deadlock if a collection starts inside this call
         return [frame for frame in sys._current_frames().values() if frame.f_code is not _other_frames.__code__]
 
 

@@ -1,6 +1,6 @@
 """Counts training steps. Calls of Optimizer.step are not steps: a step may make several.
 
-A step begins when an optimizer comes round again, or when a new one follows a forward pass.
+A step begins when an optimizer is called a second time, or when a new optimizer follows a forward pass.
 """
 
 from __future__ import annotations
@@ -17,20 +17,20 @@ _FRAMES_BETWEEN_NESTED_STEPS = 8
 
 
 class StepCounter:
-    """It tells of each call of Optimizer.step, except that of a usual step while it `only_counts`.
+    """Calls `notify` for each call of Optimizer.step, except for a usual step while `only_counts` is set.
 
     The usual step is a forward pass and one call of one optimizer. It leaves the processor's caches cold, so its cost
     is in how many objects the hook touches. Hence the slots, and one flat method that reads no clock.
     """
 
     __slots__ = (
-        *("count", "only_counts", "_tell", "_is_compiling", "_is_traced", "_autograd_position"),
+        *("count", "only_counts", "_notify", "_is_compiling", "_is_traced", "_autograd_position"),
         *("_position", "_known", "_stepped", "_alone", "_nests", "_note_safely", "_wrappers"),
     )
 
-    def __init__(self, torch: Any, tell: Callable[[Any], None]) -> None:
-        """`tell` is given the optimizer, and must not raise."""
-        self._tell = tell
+    def __init__(self, torch: Any, notify: Callable[[Any], None]) -> None:
+        """`notify` is given the optimizer, and must not raise."""
+        self._notify = notify
         self._note_safely = as_hook(HOOK, self._note_unusual_call)
         self._wrappers: set[CodeType] = set()
         compiler = getattr(torch, "compiler", None)
@@ -55,8 +55,8 @@ class StepCounter:
         return bool(self._autograd_position() > max(self._position, 0))
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """torch's hook."""
-        is_traced = self._is_traced  # called as a method, it would be sought in the class first
+        """torch's global post-step hook."""
+        is_traced = self._is_traced  # faster than a method call, which searches the class first
         if is_traced():  # a constant to the compiler, which then traces nothing more
             return
         autograd_position = self._autograd_position
@@ -65,10 +65,10 @@ class StepCounter:
             self._position = position
             self.count += 1
             if not self.only_counts:
-                self._tell(optimizer)
+                self._notify(optimizer)
         elif not self._is_compiling():
             self._note_safely(optimizer, position, sys._getframe(1))
-            self._tell(optimizer)
+            self._notify(optimizer)
 
     def _note_unusual_call(self, optimizer: Any, position: int, wrapper: FrameType) -> None:
         """`wrapper` is the frame of the wrapper round Optimizer.step."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 
-from rankmem import _identity, _layouts, _process
+from rankmem import _faults, _identity, _layouts, _process
 from rankmem._frameworks import Frameworks
 
 _frameworks = Frameworks()
+_print_once = functools.lru_cache(maxsize=16)(_faults.print_line)
 
 
 def watch_frameworks() -> None:
@@ -29,11 +29,5 @@ def _from_settings() -> _layouts.Coordinates:
     try:
         return _layouts.from_settings(env, rank, world_size)
     except _layouts.SettingError as error:
-        _say_once(f"rankmem: ignoring the layout settings: {error}\n")
+        _print_once(f"ignoring the layout settings: {error}")
         return {}
-
-
-@functools.lru_cache(maxsize=16)
-def _say_once(line: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, line.encode())

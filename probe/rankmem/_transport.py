@@ -1,10 +1,11 @@
 """One gRPC stream over a unix socket: the little of HTTP/2 that it needs, and none of it blocking.
 
-Headers from the server are never decoded, so all that it has to say comes as messages. Any failure is an OSError.
+Headers from the server are never decoded, so the agent says everything in messages. Any failure is an OSError.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import struct
@@ -89,7 +90,7 @@ class Stream:
                 return
 
     def receive(self) -> list[bytes]:
-        """The messages that have come. If the stream ended behind them, the next flush says so."""
+        """The messages that have come. If the stream ended after them, the next flush raises."""
         try:
             chunk = self._socket.recv(65536)
         except BlockingIOError:
@@ -129,3 +130,11 @@ class Stream:
             for stream in (_CONNECTION, _STREAM):
                 self._frames_out += _frame(_WINDOW_UPDATE, 0, stream, struct.pack(">I", self._consumed))
             self._consumed = 0
+
+
+def send_datagram(path: str, messages: list[bytes]) -> None:
+    """The kernel holds a datagram after its sender has exited. This never waits: a full or absent socket loses it."""
+    datagram = b"".join(len(message).to_bytes(4, "big") + message for message in messages)
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)  # the job may have set a default timeout
+        sender.sendto(datagram, socket.MSG_NOSIGNAL, path)

@@ -10,7 +10,7 @@ from rankmem._risk import Risk
 
 if TYPE_CHECKING:
     from rankmem._allocator import Allocators
-    from rankmem._census import Census, Parts
+    from rankmem._breakdown import Breakdown, DeviceBreakdown
     from rankmem._counters import Reading
     from rankmem._identity import Place
     from rankmem._settings import Settings
@@ -38,7 +38,7 @@ class Oom(NamedTuple):
     gpu_uuids: tuple[str, ...] = ()
     phase: str = ""
     line: Call | None = None
-    census: Census | None = None
+    breakdown: Breakdown | None = None
     largest_free_bytes: int | None = None
     snapshot: str = ""
 
@@ -130,7 +130,9 @@ def _allocator(allocators: Allocators, device: int) -> bytes:
 
 def _level(field: int, reading: Reading | None, model_bytes: int | None) -> bytes:
     return (
-        _nested(field, *_in_order((reading.allocated_bytes, reading.stranded_bytes, model_bytes))) if reading else b""
+        _nested(field, *_in_order((reading.allocated_bytes, reading.inactive_split_bytes, model_bytes)))
+        if reading
+        else b""
     )
 
 
@@ -149,12 +151,12 @@ def oom(event: Oom) -> bytes:
         _uint(9, event.cap_bytes),
         _uint(10, reading.allocated_bytes if reading else None),
         _uint(11, reading.reserved_bytes if reading else None),
-        _uint(12, reading.stranded_bytes if reading else None),
+        _uint(12, reading.inactive_split_bytes if reading else None),
         _text(13, event.source),
         *(_text(14, uuid) for uuid in event.gpu_uuids),
         _text(15, event.phase),
         _nested(16, _path(1, line.file), _uint(2, line.number), _text(3, line.function)) if line else b"",
-        census(event.census, field=17) if event.census else b"",
+        breakdown(event.breakdown, field=17) if event.breakdown else b"",
         _uint(18, event.largest_free_bytes),
         _path(19, event.snapshot),
         _uint(20, _RECOVERIES.get(event.state)),
@@ -163,11 +165,11 @@ def oom(event: Oom) -> bytes:
     )
 
 
-def census(taken: Census, *, field: int = 5) -> bytes:
+def breakdown(taken: Breakdown, *, field: int = 5) -> bytes:
     return _nested(
         field,
         _uint(1, taken.steps),
-        *map(_parts, taken.parts),
+        *map(_parts, taken.devices),
         _uint(3, taken.parameters),
         _uint(4, taken.trainable_parameters),
         _uint(5, taken.waiting_weights_bytes),
@@ -175,8 +177,8 @@ def census(taken: Census, *, field: int = 5) -> bytes:
     )
 
 
-def _parts(parts: Parts) -> bytes:
-    return _nested(2, *_in_order(parts[:-1]), *(_nested(9, *_in_order(pile)) for pile in parts.piles))
+def _parts(parts: DeviceBreakdown) -> bytes:
+    return _nested(2, *_in_order(parts[:-1]), *(_nested(9, *_in_order(pile)) for pile in parts.tensor_groups))
 
 
 def _in_order(values: Settings | tuple[int | str | None, ...]) -> list[bytes]:

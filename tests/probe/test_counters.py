@@ -62,4 +62,4 @@ def test_every_figure_equals_torchs_own(hosts, request, is_oldest, settings):
     ours, torchs = json.loads(result.stdout)
     assert ours == torchs
     unmoved = {name for name, *column in zip(Reading._fields, *ours, strict=True) if len(set(column)) == 1}
-    assert unmoved <= ({"device", "stranded_bytes", "retries", "ooms"} if settings else {"device"})
+    assert unmoved <= ({"device", "inactive_split_bytes", "retries", "ooms"} if settings else {"device"})

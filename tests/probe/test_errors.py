@@ -39,6 +39,6 @@ def test_no_failure(text):
     assert _errors.find([RuntimeError(text)]) is None
 
 
-@pytest.mark.parametrize(("text", "account"), [(ASYNC, (1, 30 * GIB, 0)), (TORCH_2_0, (3, 36 * GIB, GIB // 2))])
-def test_the_figures_where_no_observer_gives_them(text, account):
-    assert _errors.account_in(TorchOom(text)) == account
+@pytest.mark.parametrize(("text", "sizes"), [(ASYNC, (1, 30 * GIB, 0)), (TORCH_2_0, (3, 36 * GIB, GIB // 2))])
+def test_the_figures_where_no_observer_gives_them(text, sizes):
+    assert _errors.sizes_in(TorchOom(text)) == sizes

@@ -5,7 +5,7 @@ import threading, rankmem
 from rankmem import _risk
 
 for notice_id in ("warning", "", "warning", "critical", "warning"):
-    _risk.hear(notice_id, rankmem.Risk(notice_id, "leak", 0, 30, "soon") if notice_id else None, True)
+    _risk.receive(notice_id, rankmem.Risk(notice_id, "leak", 0, 30, "soon") if notice_id else None, True)
     for thread in threading.enumerate()[1:]:
         thread.join()
     print(rankmem.at_risk())

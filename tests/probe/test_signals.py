@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rankmem._containment import contained
+from rankmem._faults import contained
 from support.host import PYTHON
 
 CALLBACK_ASKS = """
@@ -14,7 +14,7 @@ from rankmem import _risk
 
 def probes_thread():
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _risk.hear("warning", rankmem.Risk("warning", "leak", 0, 30, "soon"), False)
+    _risk.receive("warning", rankmem.Risk("warning", "leak", 0, 30, "soon"), False)
 
 def callback(risk):
     print(*(blocked.name for blocked in signal.pthread_sigmask(signal.SIG_BLOCK, ())))

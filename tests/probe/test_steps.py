@@ -33,7 +33,7 @@ class Training:
         monkeypatch.setattr(_rank, "time", SimpleNamespace(monotonic=lambda: self.seconds, process_time=float))
         monkeypatch.setattr(_rank, "Reporter", lambda subject: None)
         monkeypatch.setattr(_rank, "_update_model", lambda *args: None)
-        monkeypatch.setattr(TrainedModel, "wants_first_census", lambda *args: False)
+        monkeypatch.setattr(TrainedModel, "wants_first_breakdown", lambda *args: False)
         monkeypatch.setattr(_rank, "_read_from_job", lambda *args, **kwargs: self._note_read())
         self.steps = StepCounter(torch, self._tell)
         self.rank = _rank.Rank(_rank.Shared(torch, self.steps, is_late=False))

@@ -107,7 +107,7 @@ def test_settings(layout, own, rank, world_size, expected):
 )
 def test_a_bad_setting_gets_one_line_once(monkeypatch, capfd, name, value, complaint):
     monkeypatch.setattr(os, "environ", {name: value, "RANK": "3", "WORLD_SIZE": "8"})
-    _topology._say_once.cache_clear()
+    _topology._print_once.cache_clear()
 
     assert _topology.coordinates() == _topology.coordinates() == {}
     [line] = capfd.readouterr().err.splitlines()

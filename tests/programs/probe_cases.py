@@ -26,7 +26,7 @@ def strips_the_hook():
 
 
 def breaks_the_breakdown():
-    _model_size._census.outline = lambda *args: 1 / 0
+    _model_size._breakdown.outline = lambda *args: 1 / 0
     train = small_trainer()
     for _ in range(3):
         train()

@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem import _last_words
+from rankmem._reporter import EXIT_FALLBACK_SUFFIX
+from rankmem._transport import send_datagram
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.ranks import exit_fallback
 from rankmem_agent.ranks.exit_fallback import ExitFallback, listening, path_beside
@@ -48,7 +49,7 @@ class Node:
         self._fallback = ExitFallback(listener, self.quotas, lambda: self.now)
 
     def leave(self, name="p"):
-        _last_words.leave(str(self.path), [each.SerializeToString() for each in final_messages(name)])
+        send_datagram(f"{self.path}{EXIT_FALLBACK_SUFFIX}", [each.SerializeToString() for each in final_messages(name)])
 
     def send(self, data, *control):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:

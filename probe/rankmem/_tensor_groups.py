@@ -1,4 +1,4 @@
-"""Groups like tensors, to say what a leak has piled up."""
+"""Groups similar tensors, to show what a leak consists of."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, Iterator, NamedTuple
 
-from rankmem._ledger import name_of
+from rankmem._storages import dtype_name
 
-LARGEST_PILES = 3
-COMMON_SHAPE_SHARE = 0.8  # of a group's tensors; the odd ones out are then something else
+LARGEST_GROUPS = 3
+COMMON_SHAPE_SHARE = 0.8  # if this many of a group's tensors have one shape, the rest form another group
 GRAPH_NODES_LIMIT = 50_000
 
 
-class Pile(NamedTuple):
+class TensorGroup(NamedTuple):
     """In the order of rank.proto's fields."""
 
     tensors: int
@@ -23,7 +23,7 @@ class Pile(NamedTuple):
     graph_nodes: int
 
 
-class Loose(NamedTuple):
+class LooseTensor(NamedTuple):
     """A tensor that is no weight, gradient or optimizer state."""
 
     tensor: Any
@@ -35,25 +35,25 @@ class Loose(NamedTuple):
 def graph_node(tensor: Any) -> Any:
     if not tensor.requires_grad:
         return None
-    base = tensor._base  # a view's own grad_fn may be rebuilt by the asking
+    base = tensor._base  # reading a view's own grad_fn may rebuild it
     return (tensor if base is None else base).grad_fn
 
 
-def piles_of(loose: list[Loose], deadline: float) -> tuple[Pile, ...]:
+def group_tensors(loose: list[LooseTensor], deadline: float) -> tuple[TensorGroup, ...]:
     alike = defaultdict(list)
     for one in loose:
-        width = one.shape[-1] if len(one.shape) > 1 else None  # batch and length may vary within a pile
+        width = one.shape[-1] if len(one.shape) > 1 else None  # batch and length may vary within a group
         alike[one.tensor.dtype, len(one.shape), width, one.node is None].append(one)
-    groups = [group for members in alike.values() for group in _split_off_odd_ones(members)]
+    groups = [group for members in alike.values() for group in _split_by_shape(members)]
     seen: set[Any] = set()
-    # Graphs share nodes, and the many tensors of a leak have the better claim to them.
-    piles = [_pile(group, _count_nodes(group, seen, deadline)) for group in sorted(groups, key=len, reverse=True)]
-    chosen = sorted(piles, key=lambda pile: -pile.size_bytes)[:LARGEST_PILES]
-    chosen += [pile for pile in sorted(piles, key=lambda pile: -pile.graph_nodes)[:1] if pile.graph_nodes]
+    groups.sort(key=len, reverse=True)  # a shared graph node counts for the largest group, the likeliest leak
+    summaries = [_summarise(group, _count_nodes(group, seen, deadline)) for group in groups]
+    chosen = sorted(summaries, key=lambda group: -group.size_bytes)[:LARGEST_GROUPS]
+    chosen += [group for group in sorted(summaries, key=lambda group: -group.graph_nodes)[:1] if group.graph_nodes]
     return tuple(dict.fromkeys(chosen))
 
 
-def _split_off_odd_ones(members: list[Loose]) -> Iterator[list[Loose]]:
+def _split_by_shape(members: list[LooseTensor]) -> Iterator[list[LooseTensor]]:
     shape, number = Counter(one.shape for one in members).most_common(1)[0]
     if COMMON_SHAPE_SHARE * len(members) <= number < len(members):
         yield [one for one in members if one.shape == shape]
@@ -62,14 +62,14 @@ def _split_off_odd_ones(members: list[Loose]) -> Iterator[list[Loose]]:
         yield members
 
 
-def _pile(group: list[Loose], graph_nodes: int) -> Pile:
+def _summarise(group: list[LooseTensor], graph_nodes: int) -> TensorGroup:
     sizes = [str(set(axis).pop()) if len(set(axis)) == 1 else "*" for axis in zip(*(one.shape for one in group))]
     size_bytes = sum(one.size_bytes for one in group)
     shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
-    return Pile(len(group), size_bytes, shape, name_of(group[0].tensor.dtype), graph_nodes)
+    return TensorGroup(len(group), size_bytes, shape, dtype_name(group[0].tensor.dtype), graph_nodes)
 
 
-def _count_nodes(group: list[Loose], seen: set[Any], deadline: float) -> int:
+def _count_nodes(group: list[LooseTensor], seen: set[Any], deadline: float) -> int:
     """Saved tensors are left alone: unpacking one can recompute a checkpoint, or fetch it from the CPU."""
     if group[0].node is None:
         return 0

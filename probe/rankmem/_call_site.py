@@ -29,8 +29,8 @@ _PHASES = {
 _SHARDING = re.compile(r"/(?:torch/distributed|deepspeed)/")
 
 
-class Site(NamedTuple):
-    """All but the calls are known only while the stack stands."""
+class CallSite(NamedTuple):
+    """A traceback gives only `calls`. The other fields are known only inside the failed allocation."""
 
     calls: list[Call]
     in_backward: bool = False
@@ -38,7 +38,7 @@ class Site(NamedTuple):
     has_graph: bool | None = None  # autograd has recorded something since the last step
 
     def users_line(self) -> Call | None:
-        """The innermost call outside installed packages; for a job that is itself installed, outside torch."""
+        """The innermost call outside installed packages or, if the job itself is installed, outside torch."""
         machinery = (_PROBE, os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep)
         outside = [call for call in self.calls if not (call.file.startswith(machinery) or _GENERATED.search(call.file))]
         installed = [call for call in outside if _INSTALLED.search(call.file)]
@@ -49,15 +49,15 @@ class Site(NamedTuple):
         if self.in_backward:
             return "backward"
         calls = [call for call in self.calls if not call.file.startswith(_PROBE)]
-        named = next((name for name, sign in _PHASES.items() if matches(sign, calls)), "")
+        named = next((name for name, pattern in _PHASES.items() if matches(pattern, calls)), "")
         # Sharding frameworks gather weights under no_grad before a training step has recorded anything.
         if named == "forward" and self.records_graph is False and not (self.has_graph or matches(_SHARDING, calls[:6])):
             return "evaluation"
         return named or ("forward" if self.has_graph else "")  # a loss function is outside every module
 
 
-def matches(sign: re.Pattern[str], calls: Iterable[Call]) -> bool:
-    return any(sign.search(f"{call.file}:{call.function}") for call in calls)
+def matches(pattern: re.Pattern[str], calls: Iterable[Call]) -> bool:
+    return any(pattern.search(f"{call.file}:{call.function}") for call in calls)
 
 
 def _from_working_folder(path: str) -> str:

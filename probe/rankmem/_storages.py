@@ -1,6 +1,6 @@
-"""Gives each storage on a card to the first part that claims it. It reads only what tensors know of themselves.
+"""Counts each GPU storage once, under the first category that claims it. Only the tensors' metadata is read.
 
-A healthy job waits for this, and has thousands of tensors: hand them over in lists, not one by one.
+A healthy job waits for this, and has thousands of tensors: pass them in lists, not one by one.
 """
 
 from __future__ import annotations
@@ -22,31 +22,31 @@ class Shard(NamedTuple):
     storage: tuple[int, int]  # its identity, and the elements that it has room for
 
 
-class Ledger:
+class Storages:
     def __init__(self, torch: Any) -> None:
-        self.bytes_on: dict[int, Counter[str]] = defaultdict(Counter)
+        self.bytes_by_device: dict[int, Counter[str]] = defaultdict(Counter)
         self._torch = torch
         self._claimed: set[int] = set()
         self._kinds: dict[type, int] = {}
 
-    def claim(self, part: str, holder: Any) -> int:
+    def claim(self, category: str, holder: Any) -> int:
         """Returns the bytes that were not yet claimed."""
         claimed = self._claimed
         sizes: dict[int, int] = defaultdict(int)
-        for tensor in self.plain(holder):
+        for tensor in self.tensors_in(holder):
             if tensor.is_cuda:
                 identity, size_bytes = storage_of(tensor)
                 if identity not in claimed:
                     claimed.add(identity)
                     sizes[tensor.get_device()] += size_bytes
         for device, size_bytes in sizes.items():
-            self.bytes_on[device][part] += size_bytes
+            self.bytes_by_device[device][category] += size_bytes
         return sum(sizes.values())
 
-    def plain(self, holder: Any) -> list[Any]:
+    def tensors_in(self, holder: Any) -> list[Any]:
         """The tensors with memory of their own that `holder` is, or has in lists, dicts and dataclasses.
 
-        A wrapper such as DTensor only pretends to have any.
+        A wrapper subclass such as DTensor has no memory of its own, so its inner tensors are returned.
         """
         kinds, strided, found, level = self._kinds, self._torch.strided, [], [holder]
         for _ in range(_CONTAINER_DEPTH + 1):
@@ -65,14 +65,14 @@ class Ledger:
                 elif kind == _DATACLASS:
                     deeper += attributes(each).values()
                 elif kind == _WRAPPER:
-                    found += self.plain([getattr(each, name, None) for name in each.__tensor_flatten__()[0]])
+                    found += self.tensors_in([getattr(each, name, None) for name in each.__tensor_flatten__()[0]])
             if not (level := deeper):
                 break
         return found
 
     def shards(self, parameters: Iterable[Any]) -> list[Any]:
-        """What this rank keeps of parameters. ZeRO-3 empties each, and keeps its part beside it."""
-        return self.plain([each.ds_tensor if "ds_tensor" in attributes(each) else each for each in parameters])
+        """What this rank keeps of parameters. ZeRO-3 empties each, and keeps its category beside it."""
+        return self.tensors_in([each.ds_tensor if "ds_tensor" in attributes(each) else each for each in parameters])
 
     def _kind_of(self, kind: Any) -> int:
         if issubclass(kind, self._torch.Tensor):
@@ -92,7 +92,7 @@ def shard_of(tensor: Any) -> Shard:
 
 
 def storage_of(tensor: Any) -> tuple[int, int]:
-    """Its identity and its size. The address would not do: asking for it makes a copy-on-write storage copy itself."""
+    """The storage's identity and size. data_ptr() is avoided: it makes a copy-on-write storage copy itself."""
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:  # such as a tensor inside vmap
@@ -104,5 +104,5 @@ def bytes_of(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-def name_of(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""Works out what the job's tensors are for. It returns only numbers and text."""
+"""Breaks the job's tensors down into weights, gradients, optimizer state and the rest. The result holds no tensor."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any, Iterable, Mapping, NamedTuple
 
 from rankmem import _heap, _optimizers, _settings
 from rankmem._heap import Found, attributes
-from rankmem._ledger import Ledger, Shard, bytes_of, shard_of
-from rankmem._piles import Loose, Pile, graph_node, piles_of
 from rankmem._settings import Settings
+from rankmem._storages import Shard, Storages, bytes_of, shard_of
+from rankmem._tensor_groups import LooseTensor, TensorGroup, graph_node, group_tensors
 
-LOOSE_TENSORS_SECONDS = 0.5  # of CPU; tensors not reached by then pass for activations
+LOOSE_TENSORS_SECONDS = 0.5  # of CPU; tensors not reached by then count as activations
 
 
-class Parts(NamedTuple):
+class DeviceBreakdown(NamedTuple):
     """In the order of rank.proto's fields."""
 
     device: int
@@ -26,56 +26,56 @@ class Parts(NamedTuple):
     trainable_bytes: int = 0
     missing_state_bytes: int = 0
     step_scratch_bytes: int = 0
-    piles: tuple[Pile, ...] = ()
+    tensor_groups: tuple[TensorGroup, ...] = ()
 
 
-class Census(NamedTuple):
+class Breakdown(NamedTuple):
     steps: int
-    parts: tuple[Parts, ...]
+    devices: tuple[DeviceBreakdown, ...]
     parameters: int
     trainable_parameters: int
     waiting_weights_bytes: int
     settings: Settings
 
 
-def of_heap(torch: Any, found: Found, steps: int) -> Census:
-    """From a search of the heap, which finds the tensors outside the model too."""
-    with torch._C.DisableTorchFunction():  # so that none of the job's modes and subclasses sees us
-        saved = _heap.only_autograd_holds(torch, found["tensor"])
-        count = _Count(torch, found)
-        cards = count.claim_model(with_needs=True)
+def of_heap(torch: Any, found: Found, steps: int) -> Breakdown:
+    """The breakdown from a search of the heap, which includes the tensors outside the model."""
+    with torch._C.DisableTorchFunction():  # so that the job's __torch_function__ overrides do not run
+        saved = _heap.saved_by_autograd(torch, found["tensor"])
+        model = _Model(torch, found)
+        cards = model.claim_model(with_needs=True)
         deadline = time.thread_time() + LOOSE_TENSORS_SECONDS
-        loose = count.claim_loose(saved, deadline)
-        piles = {device: piles_of(loose[device], deadline + LOOSE_TENSORS_SECONDS) for device in loose}
-        return _filled(count.outline(), steps, cards, piles)
+        loose = model.claim_loose(saved, deadline)
+        groups = {device: group_tensors(loose[device], deadline + LOOSE_TENSORS_SECONDS) for device in loose}
+        return _filled(model.outline(), steps, cards, groups)
 
 
-def of_model(torch: Any, found: Found, steps: int) -> Census:
-    """From its modules and optimizers, in the middle of a step."""
+def of_model(torch: Any, found: Found, steps: int) -> Breakdown:
+    """The breakdown from the job's modules and optimizers alone, in the middle of a step."""
     with torch._C.DisableTorchFunction():
-        count = _Count(torch, found)
-        return _filled(count.outline(), steps, count.claim_model(with_needs=True), {})
+        model = _Model(torch, found)
+        return _filled(model.outline(), steps, model.claim_model(with_needs=True), {})
 
 
-def outline(torch: Any, found: Found) -> Census:
-    """The half of a census that no step changes: the parameters and the settings."""
+def outline(torch: Any, found: Found) -> Breakdown:
+    """The part of a breakdown that no step changes: the parameter counts and the settings."""
     with torch._C.DisableTorchFunction():
-        return _Count(torch, found).outline()
+        return _Model(torch, found).outline()
 
 
-def at_step_end(torch: Any, found: Found, outline: Census, steps: int, floors: Mapping[int, int]) -> Census:
-    """The other half. What `floors` hold beyond the model is kept between steps."""
+def at_step_end(torch: Any, found: Found, outline: Breakdown, steps: int, floors: Mapping[int, int]) -> Breakdown:
+    """Fills in `outline`. `floors` are the bytes allocated now; what is not the model counts as other tensors."""
     with torch._C.DisableTorchFunction():
-        cards = _Count(torch, found).claim_model(with_needs=False)
+        cards = _Model(torch, found).claim_model(with_needs=False)
     for device, floor_bytes in floors.items():
         cards[device]["other_tensors"] = max(0, floor_bytes - _model_bytes(cards[device]))
     return _filled(outline, steps, cards, {})
 
 
 def model_bytes(torch: Any, found: Found) -> tuple[int, dict[int, int]]:
-    """Its weights in all, and on each card those with their gradients and the optimizer's state."""
+    """The weights' total bytes, and for each card the bytes of weights, gradients and optimizer state."""
     with torch._C.DisableTorchFunction():
-        cards = _Count(torch, found).claim_model(with_needs=False)
+        cards = _Model(torch, found).claim_model(with_needs=False)
     return sum(sizes["weights"] for sizes in cards.values()), {each: _model_bytes(cards[each]) for each in cards}
 
 
@@ -84,42 +84,42 @@ def _model_bytes(sizes: Counter[str]) -> int:
 
 
 def _filled(
-    outline: Census, steps: int, cards: Mapping[int, Counter[str]], piles: Mapping[int, tuple[Pile, ...]]
-) -> Census:
-    outlined = {parts.device: parts for parts in outline.parts}
-    parts = (
-        outlined.get(device, Parts(device))._replace(
+    outline: Breakdown, steps: int, cards: Mapping[int, Counter[str]], groups: Mapping[int, tuple[TensorGroup, ...]]
+) -> Breakdown:
+    outlined = {each.device: each for each in outline.devices}
+    devices = (
+        outlined.get(device, DeviceBreakdown(device))._replace(
             weights_bytes=sizes["weights"],
             gradients_bytes=sizes["gradients"],
             optimizer_bytes=sizes["optimizer"],
             other_tensors_bytes=sizes["other_tensors"],
             missing_state_bytes=sizes["missing_state"],
             step_scratch_bytes=sizes["step_scratch"],
-            piles=piles.get(device, ()),
+            tensor_groups=groups.get(device, ()),
         )
         for device, sizes in sorted(cards.items())
     )
-    return outline._replace(steps=steps, parts=tuple(parts))
+    return outline._replace(steps=steps, devices=tuple(devices))
 
 
-class _Count:
+class _Model:
     def __init__(self, torch: Any, found: Found) -> None:
         self._torch = torch
         self._found = found
-        self._ledger = Ledger(torch)
+        self._storages = Storages(torch)
         self._optimizers = _optimizers.innermost(found["optimizer"])
         self._optimized = [tensor for optimizer in self._optimizers for tensor, _ in _optimizers.optimized(optimizer)]
         declared = [tensor for tensor in found["tensor"] if self._is_parameter(tensor)]
         self._parameters = declared or self._optimized  # a job with no modules optimizes bare tensors
 
-    def outline(self) -> Census:
+    def outline(self) -> Breakdown:
         weights, trainable = self._own_shards()
         trainable_bytes: Counter[int] = Counter()
         for shard in trainable:
             trainable_bytes[shard.device] += shard.size_bytes
-        return Census(
+        return Breakdown(
             steps=0,
-            parts=tuple(Parts(device, trainable_bytes=size_bytes) for device, size_bytes in trainable_bytes.items()),
+            devices=tuple(DeviceBreakdown(device, trainable_bytes=size) for device, size in trainable_bytes.items()),
             parameters=_count_elements(weights),
             trainable_parameters=_count_elements(trainable),
             waiting_weights_bytes=sum(shard.size_bytes for shard in weights if shard.device < 0),
@@ -130,46 +130,48 @@ class _Count:
         return issubclass(type(tensor), self._torch.nn.Parameter) or bool(attributes(tensor).get("_is_param"))
 
     def claim_model(self, *, with_needs: bool) -> dict[int, Counter[str]]:
-        """Returns the bytes of each part on each card. The needs are what the optimizers have yet to allocate."""
-        ledger, found = self._ledger, self._found
+        """Returns the bytes of each category on each card. `with_needs` adds what optimizers have yet to allocate."""
+        storages, found = self._storages, self._found
         extras = [own for own in map(attributes, self._parameters) if own]
-        ledger.claim("weights", [self._parameters, [own.get("ds_tensor") for own in extras]])
-        ledger.claim("weights", [attributes(module).get("_buffers") for module in found["module"]])
-        masters = [one for each in found["deepspeed_optimizer"] for one in _optimizers.claim_deepspeed(ledger, each)]
+        storages.claim("weights", [self._parameters, [own.get("ds_tensor") for own in extras]])
+        storages.claim("weights", [attributes(module).get("_buffers") for module in found["module"]])
+        masters = [one for each in found["deepspeed_optimizer"] for one in _optimizers.claim_deepspeed(storages, each)]
         declared = set(map(id, self._parameters))
         copies = [tensor for tensor in self._optimized if id(tensor) not in declared]  # master copies of the weights
-        ledger.claim("optimizer", copies)
-        ledger.claim("gradients", [tensor.grad for tensor in (*self._parameters, *copies, *masters) if tensor.is_leaf])
-        ledger.claim("gradients", [own.get("main_grad") for own in (*extras, *map(attributes, copies))])
-        ledger.claim(
+        storages.claim("optimizer", copies)
+        storages.claim(
+            "gradients", [tensor.grad for tensor in (*self._parameters, *copies, *masters) if tensor.is_leaf]
+        )
+        storages.claim("gradients", [own.get("main_grad") for own in (*extras, *map(attributes, copies))])
+        storages.claim(
             "gradients", [attributes(each).get("unsharded_accumulated_grad") for each in found["fsdp2_parameter"]]
         )
         for model in found["ddp"]:
             self._count_buckets(attributes(model))
         for optimizer in self._optimizers:
-            ledger.claim("optimizer", attributes(optimizer).get("state"))
+            storages.claim("optimizer", attributes(optimizer).get("state"))
             if with_needs:
-                _optimizers.count_needs(ledger, optimizer, masters)
-        return ledger.bytes_on
+                _optimizers.count_needs(storages, optimizer, masters)
+        return storages.bytes_by_device
 
     def _count_buckets(self, ddp: dict[str, Any]) -> None:
         """DDP keeps a second copy of every gradient, which Python cannot see, unless the gradients are views of it."""
         for parameter in ddp.get("_module_parameters", ()) if "reducer" in ddp else ():
             is_the_gradient = ddp.get("gradient_as_bucket_view") and parameter.grad is not None
             if parameter.requires_grad and parameter.is_cuda and not is_the_gradient:
-                self._ledger.bytes_on[parameter.get_device()]["gradients"] += bytes_of(parameter)
+                self._storages.bytes_by_device[parameter.get_device()]["gradients"] += bytes_of(parameter)
 
-    def claim_loose(self, saved: set[int], deadline: float) -> dict[int, list[Loose]]:
+    def claim_loose(self, saved: set[int], deadline: float) -> dict[int, list[LooseTensor]]:
         loose = defaultdict(list)
         # Those that take part in autograd go first, so that a detached view does not make an activation "other".
         for holder in sorted(self._found["tensor"], key=lambda tensor: not tensor.requires_grad):
             if time.thread_time() > deadline:
                 break
-            for tensor in self._ledger.plain(holder) if holder.is_cuda and id(holder) not in saved else ():
+            for tensor in self._storages.tensors_in(holder) if holder.is_cuda and id(holder) not in saved else ():
                 node = graph_node(holder)
-                size_bytes = self._ledger.claim("other_tensors" if node is None else "activations", tensor)
+                size_bytes = self._storages.claim("other_tensors" if node is None else "activations", tensor)
                 if size_bytes and not tensor.is_nested:
-                    loose[tensor.get_device()].append(Loose(tensor, tuple(tensor.shape), size_bytes, node))
+                    loose[tensor.get_device()].append(LooseTensor(tensor, tuple(tensor.shape), size_bytes, node))
         return loose
 
     def _own_shards(self) -> tuple[list[Shard], list[Shard]]:
@@ -177,8 +179,8 @@ class _Count:
         copies = ("_unsharded_param", "_sharded_post_forward_param")
         gathered = {id(attributes(each).get(name)) for each in self._found["fsdp2_parameter"] for name in copies}
         own = [parameter for parameter in self._parameters if id(parameter) not in gathered]
-        frozen = list(map(shard_of, self._ledger.shards(each for each in own if not each.requires_grad)))
-        trainable = list(map(shard_of, self._ledger.shards(each for each in own if each.requires_grad)))
+        frozen = list(map(shard_of, self._storages.shards(each for each in own if not each.requires_grad)))
+        trainable = list(map(shard_of, self._storages.shards(each for each in own if each.requires_grad)))
         return frozen + trainable, trainable
 
 
