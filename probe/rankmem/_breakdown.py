@@ -7,17 +7,18 @@ from collections import Counter, defaultdict
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from rankmem import _heap, _optimizers, _settings
-from rankmem._heap import Found, attributes
+from rankmem._integrations import INTEGRATIONS
+from rankmem._integrations.base import Found
+from rankmem._models import shards_of
+from rankmem._peeking import attributes
 from rankmem._settings import Settings
-from rankmem._storages import Shard, Storages, bytes_of, shard_of
+from rankmem._storages import Shard, Storages, shard_of
 from rankmem._tensor_groups import LooseTensor, TensorGroup, graph_node, group_tensors
 
 LOOSE_TENSORS_SECONDS = 0.5  # of CPU; tensors not reached by then count as activations
 
 
 class DeviceBreakdown(NamedTuple):
-    """In the order of rank.proto's fields."""
-
     device: int
     weights_bytes: int = 0
     gradients_bytes: int = 0
@@ -132,34 +133,20 @@ class _Model:
     def claim_model(self, *, with_needs: bool) -> dict[int, Counter[str]]:
         """Returns the bytes of each category on each card. `with_needs` adds what optimizers have yet to allocate."""
         storages, found = self._storages, self._found
-        extras = [own for own in map(attributes, self._parameters) if own]
-        storages.claim("weights", [self._parameters, [own.get("ds_tensor") for own in extras]])
+        shards = [shard for shard, whole in zip(shards_of(self._parameters), self._parameters) if shard is not whole]
+        storages.claim("weights", [self._parameters, shards])
         storages.claim("weights", [attributes(module).get("_buffers") for module in found["module"]])
-        masters = [one for each in found["deepspeed_optimizer"] for one in _optimizers.claim_deepspeed(storages, each)]
         declared = set(map(id, self._parameters))
         copies = [tensor for tensor in self._optimized if id(tensor) not in declared]  # master copies of the weights
+        tensors = self._parameters + copies
+        masters = [master for each in INTEGRATIONS for master in each.claim(storages, found, tensors)]
         storages.claim("optimizer", copies)
-        storages.claim(
-            "gradients", [tensor.grad for tensor in (*self._parameters, *copies, *masters) if tensor.is_leaf]
-        )
-        storages.claim("gradients", [own.get("main_grad") for own in (*extras, *map(attributes, copies))])
-        storages.claim(
-            "gradients", [attributes(each).get("unsharded_accumulated_grad") for each in found["fsdp2_parameter"]]
-        )
-        for model in found["ddp"]:
-            self._count_buckets(attributes(model))
+        storages.claim("gradients", [tensor.grad for tensor in tensors + masters if tensor.is_leaf])
         for optimizer in self._optimizers:
             storages.claim("optimizer", attributes(optimizer).get("state"))
             if with_needs:
                 _optimizers.count_needs(storages, optimizer, masters)
         return storages.bytes_by_device
-
-    def _count_buckets(self, ddp: dict[str, Any]) -> None:
-        """DDP keeps a second copy of every gradient, which Python cannot see, unless the gradients are views of it."""
-        for parameter in ddp.get("_module_parameters", ()) if "reducer" in ddp else ():
-            is_the_gradient = ddp.get("gradient_as_bucket_view") and parameter.grad is not None
-            if parameter.requires_grad and parameter.is_cuda and not is_the_gradient:
-                self._storages.bytes_by_device[parameter.get_device()]["gradients"] += bytes_of(parameter)
 
     def claim_loose(self, saved: set[int], deadline: float) -> dict[int, list[LooseTensor]]:
         loose = defaultdict(list)
@@ -175,13 +162,15 @@ class _Model:
         return loose
 
     def _own_shards(self) -> tuple[list[Shard], list[Shard]]:
-        """This rank's share of all parameters, and of the trainable ones, without the copies that FSDP gathers."""
-        copies = ("_unsharded_param", "_sharded_post_forward_param")
-        gathered = {id(attributes(each).get(name)) for each in self._found["fsdp2_parameter"] for name in copies}
+        """This rank's share of all parameters, and of the trainable ones."""
+        gathered = {id(copy) for each in INTEGRATIONS for copy in each.gathered_copies(self._found)}
         own = [parameter for parameter in self._parameters if id(parameter) not in gathered]
-        frozen = list(map(shard_of, self._storages.shards(each for each in own if not each.requires_grad)))
-        trainable = list(map(shard_of, self._storages.shards(each for each in own if each.requires_grad)))
+        frozen = self._shards([each for each in own if not each.requires_grad])
+        trainable = self._shards([each for each in own if each.requires_grad])
         return frozen + trainable, trainable
+
+    def _shards(self, parameters: list[Any]) -> list[Shard]:
+        return list(map(shard_of, self._storages.tensors_in(shards_of(parameters))))
 
 
 def _count_elements(shards: Iterable[Shard]) -> int:

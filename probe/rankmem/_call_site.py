@@ -7,6 +7,7 @@ import re
 import sys
 from typing import Iterable, NamedTuple
 
+from rankmem._integrations import INTEGRATIONS
 from rankmem._stacks import Call
 
 _PROBE, _STANDARD_LIBRARY = os.path.dirname(__file__) + os.sep, os.path.dirname(os.__file__) + os.sep
@@ -15,18 +16,20 @@ _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 
 # Each is matched against "file:function". A backward pass may run forward code, and a closure runs both inside the
 # optimizer, so the order matters.
-_PHASES = {
-    "backward": re.compile(r"/torch/autograd/\w+\.py:(?:backward|grad|_engine_run_backward)$"),
-    "generation": re.compile(r":(?:generate|generate_text|generate_tokens|beam_search)$"),
-    "evaluation": re.compile(r":(?:evaluate|evaluation_loop|validate|(?:eval|validation|test|predict(?:ion)?)_step)$"),
-    "forward": re.compile(r"/torch/nn/modules/module\.py:_call_impl$|:forward$"),
-    "optimizer": re.compile(r"/torch/optim/|/deepspeed/runtime/.*:(?:step|_take_model_step)$|/optim\w*/.*:step$"),
-    "loading": re.compile(
-        r":(?:from_pretrained|load_state_dict|load_checkpoint|load_file)$|/torch/serialization\.py:"
-        r"|/torch/nn/.*:(?:__init__|_apply)$|/deepspeed/__init__\.py:initialize$|:fully_shard$"
-    ),
+_USUAL_PHASES = {
+    "backward": r"/torch/autograd/\w+\.py:(?:backward|grad|_engine_run_backward)$",
+    "generation": r":(?:generate|generate_text|generate_tokens|beam_search)$",
+    "evaluation": r":(?:evaluate|evaluation_loop|validate|(?:eval|validation|test|predict(?:ion)?)_step)$",
+    "forward": r"/torch/nn/modules/module\.py:_call_impl$|:forward$",
+    "optimizer": r"/torch/optim/|/optim\w*/.*:step$",
+    "loading": r":(?:from_pretrained|load_state_dict|load_checkpoint|load_file)$|/torch/serialization\.py:"
+    r"|/torch/nn/.*:(?:__init__|_apply)$",
 }
-_SHARDING = re.compile(r"/(?:torch/distributed|deepspeed)/")
+_PHASES = {
+    phase: re.compile("|".join([usual, *(each.phases[phase] for each in INTEGRATIONS if phase in each.phases)]))
+    for phase, usual in _USUAL_PHASES.items()
+}
+_SHARDING = re.compile("|".join(each.gathers_weights_in for each in INTEGRATIONS if each.gathers_weights_in))
 
 
 class CallSite(NamedTuple):

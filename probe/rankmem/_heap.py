@@ -10,11 +10,12 @@ import contextlib
 import gc
 import itertools
 import sys
-from typing import Any, Container, Dict, Iterable, Iterator, List
+from typing import Any, Container, Iterable, Iterator
 
+from rankmem._integrations import INTEGRATIONS
+from rankmem._integrations.base import Found
+from rankmem._peeking import loaded
 from rankmem._versions import version_of
-
-Found = Dict[str, List[Any]]  # objects, by their kind
 
 # A search takes time and memory in proportion to the heap. A LoRA job on transformers has 1.5 million blocks.
 LARGEST_HEAP_BLOCKS = 20_000_000
@@ -26,14 +27,7 @@ KINDS = {
     "tensor": ["torch.Tensor"],
     "module": ["torch.nn.Module"],
     "optimizer": ["torch.optim.Optimizer"],
-    "ddp": ["torch.nn.parallel.DistributedDataParallel"],
-    "fsdp1": ["torch.distributed.fsdp.FullyShardedDataParallel"],
-    "fsdp2_parameter": [
-        "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam",
-        "torch.distributed._composable.fsdp._fsdp_param.FSDPParam",
-    ],
-    "deepspeed_engine": ["deepspeed.runtime.engine.DeepSpeedEngine"],
-    "deepspeed_optimizer": ["deepspeed.runtime.base_optimizer.DeepSpeedOptimizer", "deepspeed.runtime.ZeROOptimizer"],
+    **{kind: classes for each in INTEGRATIONS for kind, classes in each.kinds.items()},
 }
 
 
@@ -104,21 +98,6 @@ def saved_by_autograd(torch: Any, tensors: list[Any]) -> set[int]:
         return set()
     counts = list(map(sys.getrefcount, tensors))
     return {id(one) for one, count in zip(tensors, counts) if count == _OWN_REFERENCES + 1 and one._use_count() > 1}
-
-
-def loaded(name: str) -> Any:
-    """What `module.attribute` names, or None if the job has not imported it."""
-    module, _, attribute = name.rpartition(".")
-    return attributes(sys.modules.get(module)).get(attribute)
-
-
-def attributes(owner: Any) -> dict[str, Any]:
-    """`vars(owner)`, running none of its code: frameworks put warnings, and even collectives, behind attributes."""
-    try:
-        found: dict[str, Any] = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return {}
-    return found
 
 
 def _with_subclasses(roots: list[type]) -> list[type]:

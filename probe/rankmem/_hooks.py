@@ -11,10 +11,11 @@ import threading
 import traceback
 from typing import Any, Callable
 
-from rankmem import _allocator, _faults, _models, _settings, _snapshot, _steps, _topology
+from rankmem import _allocator, _faults, _settings, _snapshot, _steps
 from rankmem._faults import contained
-from rankmem._frameworks import after_joining
 from rankmem._imports import after_import
+from rankmem._integrations import INTEGRATIONS
+from rankmem._integrations.base import Listeners
 from rankmem._patching import after_init, as_hook, before_builtin, hide_from_compiler, wrap
 from rankmem._rank import Rank, Shared
 from rankmem._versions import OLDEST_TORCH, version_of
@@ -38,7 +39,7 @@ def install(torch: Any, is_late: bool) -> None:
         parent.abandon()
 
     os.register_at_fork(after_in_child=contained("reporter", restart_in_child))
-    after_joining(_on_rank("group_joined"))
+    shared.topology.watch_world(_on_rank("group_joined"))
     after_import(_steps.HOOK, "torch.optim.optimizer", lambda module: _watch_steps(torch, module, shared))
     contained("exit", _watch_exits)()
     contained("oom", _watch_errors)(torch)
@@ -46,7 +47,8 @@ def install(torch: Any, is_late: bool) -> None:
     shared.main_frame.find()
     shared.models.watch()
     shared.graphs.watch()
-    _topology.watch_frameworks()
+    for integration in INTEGRATIONS:
+        integration.watch(Listeners(shared.topology, shared.models.note, _on_rank("oom_context.tearing_down")))
     _settings.watch_checkpointing()
     if torch.cuda.is_initialized():
         _on_cuda_init(torch)
@@ -84,12 +86,6 @@ def _watch_errors(torch: Any) -> None:
         after_init("oom", torch.cuda.OutOfMemoryError, _on_rank("oom_context.oom_raised"))
     wrap("oom", traceback.TracebackException, "__init__", after=_on_rank("oom_context.error_shown"))
     wrap("oom", threading, "excepthook", before=_on_rank("oom_context.thread_failed"))
-
-    def watch_teardown(module: Any) -> None:
-        wrap(_models.HOOK, module.Trainer, "_teardown", before=_on_rank("oom_context.tearing_down"))
-
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        after_import(_models.HOOK, f"{package}.trainer.trainer", watch_teardown)
 
 
 def _watch_exits() -> None:

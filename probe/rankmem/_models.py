@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from typing import Any, Iterable
+from typing import Any
 
 from rankmem import _optimizers
-from rankmem._heap import Found, attributes, by_kind
+from rankmem._heap import by_kind
 from rankmem._imports import after_import
+from rankmem._integrations import INTEGRATIONS
+from rankmem._integrations.base import Found
 from rankmem._patching import as_hook, wrap, wrap_in
+from rankmem._peeking import attributes
 from rankmem._storages import Storages, bytes_of
 
 HOOK = "breakdown"
 _WRAPPED_AS = ("module", "_fsdp_wrapped_module")  # by DDP and FSDP, which own no parameter
 _LEAST_TO_PRUNE = 1024
+_SHARD_ATTRIBUTES = [each.shard_attribute for each in INTEGRATIONS if each.shard_attribute]
 
 
 class Models:
@@ -29,13 +33,8 @@ class Models:
 
     def watch(self) -> None:
         after_import(HOOK, "torch.nn.modules.module", self._watch_modules)
-        for module, path in (
-            ("torch.optim.optimizer", "Optimizer._patch_step_function"),  # as it is made, and as it is unpickled
-            ("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__"),
-            ("torch.distributed._composable.fsdp._fsdp_param", "FSDPParam.__init__"),
-            ("deepspeed.runtime.engine", "DeepSpeedEngine._configure_distributed_model"),
-        ):
-            wrap_in(HOOK, module, path, after=self.note)
+        # torch calls this as an optimizer is made, and as one is unpickled.
+        wrap_in(HOOK, "torch.optim.optimizer", "Optimizer._patch_step_function", after=self.note)
 
     def note(self, one: Any, *args: Any, **kwargs: Any) -> None:
         known = self._known.get(id(one))
@@ -81,7 +80,7 @@ class Models:
         with torch._C.DisableTorchFunction():
             for reference, number in list(self._known.values()):
                 module = [reference()]
-                for shard in storages.shards(_members(module, "_parameters")):
+                for shard in storages.tensors_in(shards_of(_members(module, "_parameters"))):
                     if id(shard) not in seen:
                         seen.add(id(shard))
                         sizes[shard.get_device()] += bytes_of(shard)
@@ -111,9 +110,14 @@ class Models:
             self.note(module)
 
     def _alive(self) -> Found:
-        found = by_kind([reference() for reference, _ in list(self._known.values())])
-        wrappers = by_kind(attributes(engine).get("optimizer") for engine in found["deepspeed_engine"])
-        return {**found, "deepspeed_optimizer": wrappers["deepspeed_optimizer"]}
+        return by_kind([reference() for reference, _ in list(self._known.values())])
+
+
+def shards_of(parameters: list[Any]) -> list[Any]:
+    """What this rank keeps of each parameter."""
+    for name in _SHARD_ATTRIBUTES:
+        parameters = [attributes(each).get(name, each) for each in parameters]
+    return parameters
 
 
 def _members(modules: list[Any], name: str) -> list[Any]:
@@ -130,10 +134,7 @@ def _optimized(optimizers: list[Any]) -> list[Any]:
 
 
 def _with_tensors(found: Found) -> Found:
-    shards = [attributes(each).get("sharded_param") for each in found["fsdp2_parameter"]]
-    tensors = _members(found["module"], "_parameters") + shards + _optimized(found["optimizer"])
-    return {**found, "tensor": _distinct(tensor for tensor in tensors if tensor is not None)}
-
-
-def _distinct(objects: Iterable[Any]) -> list[Any]:
-    return list({id(one): one for one in objects}.values())
+    found["tensor"] = _members(found["module"], "_parameters") + _optimized(found["optimizer"])
+    for integration in INTEGRATIONS:
+        integration.complete(found)
+    return {**found, "tensor": list({id(one): one for one in found["tensor"] if one is not None}.values())}

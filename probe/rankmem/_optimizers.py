@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, Iterator
 
-from rankmem._heap import attributes
+from rankmem._peeking import attributes
 from rankmem._storages import Storages, bytes_of
 
 # How many tensors of a parameter's size each optimizer keeps as state. The first step allocates them.
@@ -34,26 +34,12 @@ def optimized(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield tensor, group
 
 
-def claim_deepspeed(storages: Storages, wrapper: Any) -> list[Any]:
-    """Claims its flat buffers, which go by many names over its stages and versions. Returns the master weights."""
-    held = list(attributes(wrapper).items())
-    masters = [
-        tensor for name, value in held if "fp32" in name and "grad" not in name for tensor in storages.tensors_in(value)
-    ]
-    storages.claim("weights", [value for name, value in held if "16_" in name and "flat" in name])
-    storages.claim("optimizer", masters)
-    for name, value in held:
-        if "grad" in name or "ipg" in name:
-            storages.claim("gradients", value)
-    return [master for master in masters if master.requires_grad]
-
-
 def count_needs(storages: Storages, optimizer: Any, masters: list[Any]) -> None:
     """Counts the state that the optimizer has yet to allocate, and the temporaries of its step."""
     state, groups = attributes(optimizer).get("state", {}), attributes(optimizer)["param_groups"]
     updated = {id(tensor): (tensor, group) for tensor, group in optimized(optimizer) if tensor.requires_grad}
     has_masters = any(id(master) in updated for master in masters)
-    if has_masters:  # DeepSpeed shows it one group at a time
+    if has_masters:  # their framework shows the optimizer one group at a time
         updated = {id(master): (master, groups[0]) for master in masters}
     scratch: Counter[tuple[int, int]] = Counter()  # by card and group, since one group is stepped at a time
     for tensor, group in updated.values():
@@ -62,7 +48,7 @@ def count_needs(storages: Storages, optimizer: Any, masters: list[Any]) -> None:
             if shard.is_cuda:
                 card = storages.bytes_by_device[shard.get_device()]
                 card["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
-                # DeepSpeed makes a float32 copy of the gradients of one master at a time.
+                # The gradients of one master at a time are copied to float32.
                 turn = shard.get_device(), id(tensor if has_masters else group)
                 scratch[turn] += bytes_of(shard) if has_masters or _steps_all_at_once(optimizer, group) else 0
                 card["step_scratch"] = max(card["step_scratch"], scratch[turn])

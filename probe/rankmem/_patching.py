@@ -7,8 +7,8 @@ from typing import Any, Callable, Optional
 
 from rankmem import _faults
 from rankmem._faults import contained, drop_own_frame
-from rankmem._heap import loaded
 from rankmem._imports import after_import
+from rankmem._peeking import loaded
 
 Callback = Optional[Callable[..., None]]
 

@@ -30,6 +30,7 @@ class Shared:
     def __init__(self, torch: Any, steps: StepCounter, is_late: bool) -> None:
         self.torch, self.steps = torch, steps
         self.models = _models.Models(is_late)
+        self.topology = _topology.Topology()
         self.graphs = _graphs.Graphs()
         self.main_frame = _exit.MainFrame()
         self.check_hooks: Callable[[], None] = lambda: None
@@ -130,24 +131,10 @@ class Rank:
     def identity(self) -> bytes | None:
         if _process.is_still_unpickling() or _process.is_helper():
             return None
-        env = os.environ
-        process = _identity.Process(
-            host=socket.gethostname(),
-            family=str(_process.parent_pid() or self._pid),
-            spawn_index=_process.spawn_index(),
-            group=self.group,
-        )
-        return _wire.identity(
-            self.id,
-            _identity.resolve(env, process),
-            _topology.coordinates(),
-            run_id=env.get("RANKMEM_RUN_ID", ""),
-            program=_process.program(),
-            account=env.get("RANKMEM_ACCOUNT") or env.get("SLURM_JOB_ACCOUNT", ""),
-            namespace=env.get("RANKMEM_NAMESPACE") or env.get("POD_NAMESPACE", ""),
-            cards_hidden=_identity.cards_hidden(env),
-            visible_devices=_identity.visible_devices(env),
-        )
+        family = str(_process.parent_pid() or self._pid)
+        process = _identity.Process(socket.gethostname(), family, _process.spawn_index(), self.group)
+        place, coordinates = _identity.resolve(os.environ, process), self.shared.topology.coordinates()
+        return _wire.identity(self.id, place, coordinates, os.environ, _process.program())
 
     def look(self) -> None:
         self._steps.only_counts = False

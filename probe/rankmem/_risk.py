@@ -31,7 +31,7 @@ class Risk:
 class _State:
     notice_id = ""
     risk: Risk | None = None
-    printed_at: dict[str, float] = {}  # noqa: RUF012
+    printed_at: dict[str, float] = {}
 
 
 _callbacks: list[Callable[[Risk], object]] = []

@@ -10,16 +10,17 @@ from types import FrameType, TracebackType
 from typing import Any, Iterator, NamedTuple
 
 from rankmem._heap import no_collection
+from rankmem._integrations import INTEGRATIONS
 
 _RISE_BYTES = 32 << 20
 # The functions that make one pass over a model, by name and then by file.
-_PASSES = {
-    "_call_impl": re.compile(r"/torch/nn/modules/module\.py$"),
-    "backward": re.compile(r"/torch/autograd/__init__\.py$"),
-    "grad": re.compile(r"/torch/autograd/__init__\.py$"),
-    "step": re.compile(r"/torch/optim/|/torch/distributed/pipelining/schedules\.py$"),
-    "_exec_schedule": re.compile(r"/deepspeed/runtime/pipe/engine\.py$"),
-}
+_PASSES = [
+    ("_call_impl", r"/torch/nn/modules/module\.py$"),
+    ("backward", r"/torch/autograd/__init__\.py$"),
+    ("grad", r"/torch/autograd/__init__\.py$"),
+    ("step", r"/torch/optim/"),
+    *(row for each in INTEGRATIONS for row in each.passes.items()),
+]
 
 
 class Call(NamedTuple):
@@ -114,8 +115,7 @@ def _other_frames() -> list[FrameType]:
 
 
 def _is_a_pass(frame: FrameType) -> bool:
-    files = _PASSES.get(frame.f_code.co_name)
-    return files is not None and files.search(frame.f_code.co_filename) is not None
+    return any(frame.f_code.co_name == name and re.search(file, frame.f_code.co_filename) for name, file in _PASSES)
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -6,9 +6,9 @@ A healthy job waits for this, and has thousands of tensors: pass them in lists, 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any, Iterable, NamedTuple
+from typing import Any, NamedTuple
 
-from rankmem._heap import attributes
+from rankmem._peeking import attributes
 
 _CONTAINER_DEPTH = 4
 _PLAIN, _WRAPPER, _SEQUENCE, _DICT, _DATACLASS, _OTHER = range(6)
@@ -69,10 +69,6 @@ class Storages:
             if not (level := deeper):
                 break
         return found
-
-    def shards(self, parameters: Iterable[Any]) -> list[Any]:
-        """What this rank keeps of parameters. ZeRO-3 empties each, and keeps its category beside it."""
-        return self.tensors_in([each.ds_tensor if "ds_tensor" in attributes(each) else each for each in parameters])
 
     def _kind_of(self, kind: Any) -> int:
         if issubclass(kind, self._torch.Tensor):

@@ -14,8 +14,6 @@ GRAPH_NODES_LIMIT = 50_000
 
 
 class TensorGroup(NamedTuple):
-    """In the order of rank.proto's fields."""
-
     tensors: int
     size_bytes: int
     shape: str

@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
 from rankmem import _recovery
+from rankmem._identity import Place, cards_hidden, visible_devices
 from rankmem._risk import Risk
 
 if TYPE_CHECKING:
     from rankmem._allocator import Allocators
     from rankmem._breakdown import Breakdown, DeviceBreakdown
     from rankmem._counters import Reading
-    from rankmem._identity import Place
-    from rankmem._settings import Settings
+    from rankmem._layouts import Coordinates
     from rankmem._stacks import Call
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _TEXT_LIMIT = 200  # characters
 _RECOVERIES = {_recovery.HANDLED: 1, _recovery.WENT_ON: 2, _recovery.PASSED_ON: 3}
+_SETTINGS = {
+    "zero_stage": 1,
+    "offload_optimizer": 2,
+    "offload_parameters": 3,
+    "micro_batch_size": 4,
+    "accumulation_steps": 5,
+    "fsdp": 6,
+    "ddp": 7,
+    "gradient_checkpointing": 8,
+    "quantized": 9,
+    "weights_dtype": 10,
+    "trainable_dtype": 11,
+    "optimizer": 12,
+    "sharded_optimizer": 13,
+    "allocator": 14,
+}
+
+# A message, by field number. A dict is a nested message and a list a repeated field; None and "" are left out.
+Fields = Mapping[int, Any]
 
 
 class Oom(NamedTuple):
@@ -56,36 +75,22 @@ class AgentMessage(NamedTuple):
     notice: Notice | None
 
 
-def identity(
-    process_id: str,
-    place: Place,
-    coordinates: dict[str, tuple[int, int]],
-    *,
-    run_id: str,
-    program: str,
-    account: str,
-    namespace: str,
-    cards_hidden: bool,
-    visible_devices: str = "",
-) -> bytes:
-    return _nested(
-        1,
-        _text(1, process_id),
-        _text(2, place.job_id),
-        _text(3, run_id),
-        _uint(4, place.rank),
-        _uint(5, place.world_size),
-        _text(6, place.launcher),
-        _text(7, program),
-        _text(8, account),
-        _text(9, namespace),
-        _uint(10, cards_hidden),
-        *(
-            _nested(11, _text(1, axis), _uint(2, at), _uint(3, size))
-            for axis, (at, size) in sorted(coordinates.items())
-        ),
-        _text(12, visible_devices),
-    )
+def identity(process_id: str, place: Place, coordinates: Coordinates, env: Mapping[str, str], program: str) -> bytes:
+    fields = {
+        1: process_id,
+        2: place.job_id,
+        3: env.get("RANKMEM_RUN_ID"),
+        4: place.rank,
+        5: place.world_size,
+        6: place.launcher,
+        7: program,
+        8: env.get("RANKMEM_ACCOUNT") or env.get("SLURM_JOB_ACCOUNT"),
+        9: env.get("RANKMEM_NAMESPACE") or env.get("POD_NAMESPACE"),
+        10: cards_hidden(env),
+        11: [{1: axis, 2: index, 3: size} for axis, (index, size) in sorted(coordinates.items())],
+        12: visible_devices(env),
+    }
+    return _encode({1: fields})
 
 
 def sample(
@@ -95,104 +100,108 @@ def sample(
     graph_replays: int | None = None,
     faults: Sequence[tuple[str, str, int, str]] = (),
 ) -> bytes:
-    cards = [_allocator(allocators, device) for device in allocators.windows] if allocators else []
-    listed = (_nested(5, *_in_order(fault)) for fault in faults)
-    return _nested(2, _uint(1, steps), *cards, _uint(3, written_bytes), _uint(4, graph_replays), *listed)
+    devices = [_allocator(allocators, device) for device in allocators.windows] if allocators else []
+    listed = [{1: hook, 2: kind, 3: count, 4: detail} for hook, kind, count, detail in faults]
+    return _encode({2: {1: steps, 2: devices, 3: written_bytes, 4: graph_replays, 5: listed}})
 
 
-def _allocator(allocators: Allocators, device: int) -> bytes:
+def _allocator(allocators: Allocators, device: int) -> Fields:
     window = allocators.windows[device]
-    latest = window.latest
-    return _nested(
-        2,
-        _uint(1, device),
-        _text(2, allocators.uuids[device]),
-        _uint(3, allocators.totals_bytes[device]),
-        _uint(4, allocators.cap_bytes(device)),
-        _uint(5, latest.allocated_bytes),
-        _uint(6, latest.reserved_bytes),
-        _uint(7, window.peak_bytes),
-        _uint(8, latest.retries),
-        _uint(9, latest.ooms),
-        _uint(10, latest.allocated_turnover_bytes),
-        _uint(11, latest.reserved_turnover_bytes),
-        _uint(12, window.new_peak_bytes),
-        _uint(13, window.high_bytes if window.low else None),
-        _level(14, window.low, window.weights_bytes),
-        _level(15, window.step_end, window.step_model_bytes),
-        _uint(16, latest.allocations),
-        _uint(17, latest.frees),
-        _uint(18, window.graph_pool_bytes),
-        _uint(19, window.in_same_pass or None),
-        _uint(20, window.after_trial or None),
-    )
+    return {
+        1: device,
+        2: allocators.uuids[device],
+        3: allocators.totals_bytes[device],
+        4: allocators.cap_bytes(device),
+        5: window.latest.allocated_bytes,
+        6: window.latest.reserved_bytes,
+        7: window.peak_bytes,
+        8: window.latest.retries,
+        9: window.latest.ooms,
+        10: window.latest.allocated_turnover_bytes,
+        11: window.latest.reserved_turnover_bytes,
+        12: window.new_peak_bytes,
+        13: window.high_bytes if window.low else None,
+        14: _level(window.low, window.weights_bytes),
+        15: _level(window.step_end, window.step_model_bytes),
+        16: window.latest.allocations,
+        17: window.latest.frees,
+        18: window.graph_pool_bytes,
+        19: window.in_same_pass or None,
+        20: window.after_trial or None,
+    }
 
 
-def _level(field: int, reading: Reading | None, model_bytes: int | None) -> bytes:
-    return (
-        _nested(field, *_in_order((reading.allocated_bytes, reading.inactive_split_bytes, model_bytes)))
-        if reading
-        else b""
-    )
+def _level(reading: Reading | None, model_bytes: int | None) -> Fields | None:
+    return {1: reading.allocated_bytes, 2: reading.inactive_split_bytes, 3: model_bytes} if reading else None
 
 
 def oom(event: Oom) -> bytes:
     reading, line = event.reading, event.line
-    return _nested(
-        3,
-        _text(1, event.id),
-        _key(2, _FIXED64) + struct.pack("<d", event.at),
-        _uint(3, event.steps),
-        _uint(4, event.state == _recovery.FATAL),
-        _uint(5, event.device),
-        _uint(6, event.requested_bytes),
-        _uint(7, event.free_bytes),
-        _uint(8, event.total_bytes),
-        _uint(9, event.cap_bytes),
-        _uint(10, reading.allocated_bytes if reading else None),
-        _uint(11, reading.reserved_bytes if reading else None),
-        _uint(12, reading.inactive_split_bytes if reading else None),
-        _text(13, event.source),
-        *(_text(14, uuid) for uuid in event.gpu_uuids),
-        _text(15, event.phase),
-        _nested(16, _path(1, line.file), _uint(2, line.number), _text(3, line.function)) if line else b"",
-        breakdown(event.breakdown, field=17) if event.breakdown else b"",
-        _uint(18, event.largest_free_bytes),
-        _path(19, event.snapshot),
-        _uint(20, _RECOVERIES.get(event.state)),
-        _uint(21, event.unlisted or None),
-        _uint(22, event.only_if_full or None),
-    )
+    fields = {
+        1: event.id,
+        2: float(event.at),
+        3: event.steps,
+        4: event.state == _recovery.FATAL,
+        5: event.device,
+        6: event.requested_bytes,
+        7: event.free_bytes,
+        8: event.total_bytes,
+        9: event.cap_bytes,
+        10: reading and reading.allocated_bytes,
+        11: reading and reading.reserved_bytes,
+        12: reading and reading.inactive_split_bytes,
+        13: event.source,
+        14: list(event.gpu_uuids),
+        15: event.phase,
+        16: line and {1: _end_of(line.file), 2: line.number, 3: line.function},
+        17: event.breakdown and _breakdown(event.breakdown),
+        18: event.largest_free_bytes,
+        19: _end_of(event.snapshot),
+        20: _RECOVERIES.get(event.state),
+        21: event.unlisted or None,
+        22: event.only_if_full or None,
+    }
+    return _encode({3: fields})
 
 
-def breakdown(taken: Breakdown, *, field: int = 5) -> bytes:
-    return _nested(
-        field,
-        _uint(1, taken.steps),
-        *map(_parts, taken.devices),
-        _uint(3, taken.parameters),
-        _uint(4, taken.trainable_parameters),
-        _uint(5, taken.waiting_weights_bytes),
-        _nested(6, *_in_order(taken.settings)),
-    )
+def breakdown(taken: Breakdown) -> bytes:
+    return _encode({5: _breakdown(taken)})
 
 
-def _parts(parts: DeviceBreakdown) -> bytes:
-    return _nested(2, *_in_order(parts[:-1]), *(_nested(9, *_in_order(pile)) for pile in parts.tensor_groups))
+def _breakdown(taken: Breakdown) -> Fields:
+    return {
+        1: taken.steps,
+        2: list(map(_device_breakdown, taken.devices)),
+        3: taken.parameters,
+        4: taken.trainable_parameters,
+        5: taken.waiting_weights_bytes,
+        6: {_SETTINGS[name]: value for name, value in taken.settings.items()},
+    }
 
 
-def _in_order(values: Settings | tuple[int | str | None, ...]) -> list[bytes]:
-    """For a tuple whose members are its message's fields, from 1 on."""
-    numbered = enumerate(values, 1)
-    return [_text(field, value) if isinstance(value, str) else _uint(field, value) for field, value in numbered]
+def _device_breakdown(of: DeviceBreakdown) -> Fields:
+    return {
+        1: of.device,
+        2: of.weights_bytes,
+        3: of.gradients_bytes,
+        4: of.optimizer_bytes,
+        5: of.other_tensors_bytes,
+        6: of.trainable_bytes,
+        7: of.missing_state_bytes,
+        8: of.step_scratch_bytes,
+        9: [
+            {1: one.tensors, 2: one.size_bytes, 3: one.shape, 4: one.dtype, 5: one.graph_nodes}
+            for one in of.tensor_groups
+        ],
+    }
 
 
 def goodbye(exit_status: int | None) -> bytes:
-    return _nested(4, _uint(1, exit_status))
+    return _encode({4: {1: exit_status}})
 
 
 def with_ack_id(message: bytes, ack_id: int) -> bytes:
-    return message + _uint(15, ack_id)
+    return message + _encode({15: ack_id})
 
 
 def agent_message(data: bytes) -> AgentMessage:
@@ -222,25 +231,22 @@ def _varint(value: int) -> bytes:
     return bytes(out)
 
 
-def _key(field: int, kind: int) -> bytes:
-    return _varint(field << 3 | kind)
+def _encode(fields: Fields) -> bytes:
+    out = bytearray()
+    for number, values in fields.items():
+        for value in values if isinstance(values, list) else (values,):
+            if isinstance(value, int) and value >= 0:
+                out += _varint(number << 3 | _VARINT) + _varint(min(value, (1 << 64) - 1))
+            elif isinstance(value, float):
+                out += _varint(number << 3 | _FIXED64) + struct.pack("<d", value)
+            elif isinstance(value, dict) or (isinstance(value, str) and value):
+                body = _encode(value) if isinstance(value, dict) else value[:_TEXT_LIMIT].encode(errors="replace")
+                out += _varint(number << 3 | _BYTES) + _varint(len(body)) + body
+    return bytes(out)
 
 
-def _uint(field: int, value: int | None) -> bytes:
-    return b"" if value is None or value < 0 else _key(field, _VARINT) + _varint(min(value, (1 << 64) - 1))
-
-
-def _nested(field: int, *parts: bytes) -> bytes:
-    body = b"".join(parts)
-    return _key(field, _BYTES) + _varint(len(body)) + body
-
-
-def _text(field: int, value: str) -> bytes:
-    return _nested(field, value[:_TEXT_LIMIT].encode(errors="replace")) if value else b""
-
-
-def _path(field: int, path: str) -> bytes:
-    return _text(field, path if len(path) <= _TEXT_LIMIT else "…" + path[1 - _TEXT_LIMIT :])
+def _end_of(path: str) -> str:
+    return path if len(path) <= _TEXT_LIMIT else "…" + path[1 - _TEXT_LIMIT :]
 
 
 def _decode(data: bytes) -> dict[int, int | bytes]:

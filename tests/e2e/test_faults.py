@@ -75,7 +75,7 @@ class Cluster:
     def agent_fault(self, index, fault, dying_job_id):
         """One that is to be killed is cut off first, so that it dies with an OOM that only it knows of.
 
-        A rank that dies after its agent needs systemd to hold its exit datagram, and is in tests/deploy/test_systemd.py.
+        A rank that dies after its agent needs systemd to hold its exit datagram: see deploy/test_systemd.py.
         """
         agent = self.agents[index]
         with frozen(agent) if fault == "freeze" else cut(self.wires, agent.pid):

@@ -109,7 +109,8 @@ def test_a_bad_setting_gets_one_line_once(monkeypatch, capfd, name, value, compl
     monkeypatch.setattr(os, "environ", {name: value, "RANK": "3", "WORLD_SIZE": "8"})
     _topology._print_once.cache_clear()
 
-    assert _topology.coordinates() == _topology.coordinates() == {}
+    topology = _topology.Topology()
+    assert topology.coordinates() == topology.coordinates() == {}
     [line] = capfd.readouterr().err.splitlines()
     assert name in line
     assert complaint in line

@@ -2,13 +2,17 @@
 
 from types import SimpleNamespace
 
+from google.protobuf.descriptor import FieldDescriptor
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankmem import _recovery, _wire
 from rankmem._allocator import Window
+from rankmem._breakdown import Breakdown, DeviceBreakdown
 from rankmem._counters import Reading
 from rankmem._identity import Place
+from rankmem._stacks import Call
+from rankmem._tensor_groups import TensorGroup
 from rankmem_agent.ranks.messages import check
 from rankmem_proto.v1 import rank_pb2 as pb
 
@@ -23,6 +27,13 @@ STATES = {
     _recovery.PASSED_ON: {"recovery": pb.RECOVERY_PASSED_ON},
     _recovery.FATAL: {"escaped": True},
 }
+GROUP = st.builds(TensorGroup, SIZE, SIZE, TEXT, TEXT, SIZE)
+DEVICE = st.builds(DeviceBreakdown, SMALL, *[SIZE] * 7, st.lists(GROUP, max_size=2).map(tuple))
+VALUES = {FieldDescriptor.TYPE_UINT32: SMALL, FieldDescriptor.TYPE_BOOL: st.booleans()}
+SETTINGS = st.fixed_dictionaries(
+    {each.name: st.none() | VALUES.get(each.type, TEXT.filter(bool)) for each in pb.Settings.DESCRIPTOR.fields}
+)
+BREAKDOWN = st.builds(Breakdown, SIZE, st.lists(DEVICE, max_size=2).map(tuple), SIZE, SIZE, SIZE, SETTINGS)
 NEWER_FIELDS = b"\xf8\x07\x96\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x02hi" + b"\xfd\x07" + bytes(4)
 
 
@@ -32,29 +43,30 @@ def parsed(data):
 
 def level(reading, model_bytes):
     return pb.Level(
-        allocated_bytes=reading.allocated_bytes, stranded_bytes=reading.stranded_bytes, model_bytes=model_bytes
+        allocated_bytes=reading.allocated_bytes, stranded_bytes=reading.inactive_split_bytes, model_bytes=model_bytes
     )
 
 
 @given(
     st.builds(Place, job_id=TEXT, launcher=TEXT, rank=st.none() | SMALL, world_size=st.none() | SMALL),
     st.dictionaries(st.sampled_from(["pp", "tp", "dp"]), st.tuples(SMALL, SMALL)),
-    st.fixed_dictionaries(
-        dict.fromkeys(("run_id", "program", "account", "namespace", "visible_devices"), TEXT)
-        | {"cards_hidden": st.booleans()}
-    ),
+    st.fixed_dictionaries(dict.fromkeys(("run_id", "account", "namespace"), TEXT)),
+    TEXT,
+    st.sampled_from(["", "3,1"]),
 )
-def test_identity(place, axes, rest):
+def test_identity(place, axes, names, program, devices):
     coordinates = [pb.Coordinate(axis=axis, index=at, size=size) for axis, (at, size) in sorted(axes.items())]
-    expected = pb.Identity(process_id="p", coordinates=coordinates, **place._asdict(), **rest)
-    assert parsed(_wire.identity("p", place, axes, **rest)) == pb.RankMessage(identity=expected)
+    env = {f"RANKMEM_{name.upper()}": value for name, value in names.items()} | {"CUDA_VISIBLE_DEVICES": devices}
+    expected = pb.Identity(process_id="p", coordinates=coordinates, program=program, **place._asdict(), **names)
+    expected.visible_devices, expected.cards_hidden = devices, not devices
+    assert parsed(_wire.identity("p", place, axes, env, program)) == pb.RankMessage(identity=expected)
 
 
 @given(st.text(st.characters(), min_size=1), st.integers(1, 300))
 def test_any_text_from_the_environment_makes_an_identity_that_the_agent_accepts(text, repeats):
     text = (text + "\udcff") * repeats  # how Python holds a byte that is not UTF-8
-    names = dict.fromkeys(("run_id", "program", "account", "namespace"), text)
-    message = parsed(_wire.identity("p", Place(text, text, 0, 1), {}, cards_hidden=False, **names))
+    env = dict.fromkeys(("RANKMEM_RUN_ID", "RANKMEM_ACCOUNT", "RANKMEM_NAMESPACE", "CUDA_VISIBLE_DEVICES"), text)
+    message = parsed(_wire.identity("p", Place(text, text, 0, 1), {}, env, text))
     check(message, first=True)
     assert message.identity.job_id == text[:200].encode(errors="replace").decode()
 
@@ -64,12 +76,12 @@ def test_any_text_from_the_environment_makes_an_identity_that_the_agent_accepts(
     READING,
     TEXT,
     SIZE,
-    st.tuples(*[st.none() | SIZE] * 5),
+    st.tuples(*[st.none() | SIZE] * 6),
     st.tuples(st.booleans(), st.booleans()),
     st.lists(st.tuples(TEXT, TEXT, SIZE, TEXT), max_size=3),
 )
 def test_sample(steps, reading, uuid, total_bytes, sizes, flags, faults):
-    cap_bytes, model_bytes, weights_bytes, pool_bytes, replays = sizes
+    cap_bytes, model_bytes, weights_bytes, pool_bytes, replays, written_bytes = sizes
     window = Window(reading)
     window.add(reading)
     window.end_step(reading, model_bytes)
@@ -81,7 +93,8 @@ def test_sample(steps, reading, uuid, total_bytes, sizes, flags, faults):
         totals_bytes={reading.device: total_bytes},
         cap_bytes=lambda device: cap_bytes,
     )
-    figures = {name: value for name, value in reading._asdict().items() if name not in ("peak_bytes", "stranded_bytes")}
+    figures = reading._asdict()
+    del figures["peak_bytes"], figures["inactive_split_bytes"]
     expected = pb.Allocator(
         gpu_uuid=uuid,
         device_total_bytes=total_bytes,
@@ -97,26 +110,52 @@ def test_sample(steps, reading, uuid, total_bytes, sizes, flags, faults):
         **figures,
     )
     listed = [pb.HookFault(hook=hook, kind=kind, count=count, detail=detail) for hook, kind, count, detail in faults]
-    assert parsed(_wire.sample(steps, allocators, None, replays, faults)).sample == pb.Sample(
-        steps=steps, allocators=[expected], graph_replays=replays, hook_faults=listed
+    assert parsed(_wire.sample(steps, allocators, written_bytes, replays, faults)).sample == pb.Sample(
+        steps=steps, allocators=[expected], written_bytes=written_bytes, graph_replays=replays, hook_faults=listed
     )
+
+
+def census(breakdown):
+    fields = breakdown._asdict()
+    parts = [device._asdict() for device in fields.pop("devices")]
+    for part in parts:
+        groups = [group._asdict() for group in part.pop("tensor_groups")]
+        part["piles"] = [pb.Pile(count=group.pop("tensors"), **group) for group in groups]
+    return pb.Census(parts=parts, **fields)
+
+
+@given(BREAKDOWN)
+def test_breakdown(breakdown):
+    assert parsed(_wire.breakdown(breakdown)) == pb.RankMessage(census=census(breakdown))
 
 
 @given(
     READING,
     st.fixed_dictionaries(
-        {"id": TEXT, "at": st.floats(0, 1e11), "steps": SIZE, "unlisted": SIZE, "only_if_full": st.booleans()}
-        | {"requested_bytes": SIZE, "free_bytes": SIZE, "total_bytes": SIZE, "cap_bytes": st.none() | SIZE}
+        {"at": st.floats(0, 1e11), "only_if_full": st.booleans(), "gpu_uuids": st.tuples(TEXT.filter(bool))}
+        | dict.fromkeys(("id", "source", "phase", "snapshot"), TEXT)
+        | dict.fromkeys(("steps", "unlisted", "requested_bytes", "free_bytes", "total_bytes"), SIZE)
+        | dict.fromkeys(("cap_bytes", "largest_free_bytes"), st.none() | SIZE)
     ),
+    st.builds(Call, TEXT, SMALL, TEXT),
+    BREAKDOWN,
     st.sampled_from(sorted(STATES)),
     SIZE,
 )
-def test_oom(reading, fields, state, ack_id):
-    read = {name: getattr(reading, name) for name in ("device", "allocated_bytes", "reserved_bytes", "stranded_bytes")}
-    data = _wire.with_ack_id(
-        _wire.oom(_wire.Oom(reading=reading, device=reading.device, state=state, **fields)), ack_id
-    )
-    assert parsed(data) == pb.RankMessage(oom=pb.Oom(**fields, **read, **STATES[state]), ack_id=ack_id)
+def test_oom(reading, fields, line, breakdown, state, ack_id):
+    oom = _wire.Oom(reading=reading, device=reading.device, state=state, line=line, breakdown=breakdown, **fields)
+    read = {name: getattr(reading, name) for name in ("device", "allocated_bytes", "reserved_bytes")}
+    read["stranded_bytes"] = reading.inactive_split_bytes
+    expected = pb.Oom(line=line._asdict(), census=census(breakdown), **fields, **read, **STATES[state])
+    assert parsed(_wire.with_ack_id(_wire.oom(oom), ack_id)) == pb.RankMessage(oom=expected, ack_id=ack_id)
+
+
+@given(TEXT.filter(bool), TEXT, TEXT, SMALL, st.none() | SMALL, TEXT, st.booleans())
+def test_risk(risk_id, severity, cause, rank, eta_seconds, summary, to_print):
+    fields = {"severity": severity, "cause": cause, "rank": rank, "eta_seconds": eta_seconds, "summary": summary}
+    sent = pb.AgentMessage(risk=pb.Risk(id=risk_id, print=to_print, **fields))
+    notice = _wire.agent_message(sent.SerializeToString()).notice
+    assert (notice.id, vars(notice.risk), notice.to_print) == (risk_id, fields, to_print)
 
 
 @given(st.none() | st.integers(0, 255))

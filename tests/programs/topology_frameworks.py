@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from rankmem import _hooks, _topology
+from rankmem import _hooks
 
 RESULTS = {}
 
@@ -31,7 +31,9 @@ def world(case, rank, size):
     steps_before = _hooks._rank._steps.count
     yield result
     dist.destroy_process_group()
-    result.update(coordinates=_topology.coordinates(), steps=_hooks._rank._steps.count - steps_before)
+    result.update(
+        coordinates=_hooks._rank.shared.topology.coordinates(), steps=_hooks._rank._steps.count - steps_before
+    )
 
 
 def places(mesh, **dimensions):

@@ -1,7 +1,7 @@
 """Each rank's memory over time, in bounded space.
 
-A point covers an interval, and holds its worst figures: peaks and minimums survive any thinning. Intervals are a power of
-two seconds long and start at its multiples, so series can be joined in any order, and more than once.
+A point covers an interval, and holds its worst figures: peaks and minimums survive any thinning. Intervals are a power
+of two seconds long and start at its multiples, so series can be joined in any order, and more than once.
 """
 
 import bisect

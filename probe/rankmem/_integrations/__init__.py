@@ -1,0 +1,14 @@
+"""One file for each framework. None imports its framework: each waits until the job has."""
+
+from rankmem._integrations import ddp, deepspeed, device_mesh, fsdp, lightning, megatron, pipelining, vllm
+
+INTEGRATIONS = (
+    ddp.Ddp(),
+    device_mesh.DeviceMesh(),
+    fsdp.Fsdp(),
+    pipelining.Pipelining(),
+    deepspeed.DeepSpeed(),
+    lightning.Lightning(),
+    megatron.Megatron(),
+    vllm.Vllm(),
+)
