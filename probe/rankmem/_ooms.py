@@ -61,7 +61,7 @@ class OomTracker:
         self._known_errors: deque[Fingerprint] = deque(maxlen=LISTED_AT_ONCE)
         self._other_errors: dict[int, _TrackedOom | None] = {}  # by id, the other errors that are being handled
         self._printed: Fingerprint | None = None
-        self._sending = threading.RLock()
+        self._adding, self._sending = threading.RLock(), threading.RLock()
 
     # On the job's threads, in the allocation or just after it.
 
@@ -182,12 +182,16 @@ class OomTracker:
 
     def _tracked_for(self, error: BaseException, *, is_final: bool = False) -> _TrackedOom | None:
         """The latest OOM if it led to `error`, or a new one for a failure that the allocator did not report."""
-        errors, tracked = _exit.chain(error), self._latest
-        if tracked is not None and tracked.is_among(errors):
-            return tracked
+        errors = _exit.chain(error)
         found = _errors.find(errors)
-        if found is None:
-            return None
+        with self._adding:  # the probe's thread and the job's may come upon one error at the same moment
+            tracked = self._latest
+            if tracked is not None and tracked.is_among(errors):
+                return tracked
+            return None if found is None else self._track(found, is_final)
+
+    def _track(self, found: _errors.Failure, is_final: bool) -> _TrackedOom | None:
+        tracked = self._latest
         is_allocators = found.source == _errors.ALLOCATOR  # then it is a copy of the latest OOM, or an earlier OOM
         if not is_final and (is_allocators or _fingerprint(found.error) in self._known_errors):
             return None
