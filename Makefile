@@ -39,7 +39,7 @@ proto: .venv-oldest/.installed ## Generate with the oldest protoc, whose code lo
 	$(OLDEST)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto $(PROTOS)
 
 check-proto: .venv-oldest/.installed
-	$(OLDEST)/python proto/check.py
+	$(OLDEST)/python tests/proto/check.py
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -50,7 +50,7 @@ check-proto: .venv-oldest/.installed
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
-.venv-oldest/.installed: proto/oldest.txt
+.venv-oldest/.installed: tests/proto/oldest.txt
 	test -x $(OLDEST)/pip || $(PYTHON) -m venv .venv-oldest
 	$(OLDEST)/pip install --quiet --requirement $<
 	touch $@

@@ -9,18 +9,16 @@ from typing import Any
 import grpc
 
 from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.host.procfs import in_host_pid_namespace
 from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.service import RankService
 from rankmem_agent.ranks.streams import Process
 from rankmem_proto import rpc
-from rankmem_proto.v1 import control_pb2
 from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest, JobFault, Probes
 
 log = logging.getLogger(__name__)
 
-CONTROL_SERVICE = control_pb2.DESCRIPTOR.services_by_name["ControlService"]
 LISTED_FAULTS = 32
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 
 
 def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHandler:
@@ -49,7 +47,7 @@ def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHan
         await cards.resume()
         return await inspect(request, context)
 
-    return rpc.handlers(CONTROL_SERVICE, Pause=pause, Resume=resume, Inspect=inspect)
+    return rpc.handlers(rpc.CONTROL_SERVICE, Pause=pause, Resume=resume, Inspect=inspect)
 
 
 def _probes(processes: Sequence[Process]) -> Probes:
@@ -65,13 +63,6 @@ def _probes(processes: Sequence[Process]) -> Probes:
                 found[key] = JobFault(job_id=process.job_id, ranks=1, fault=fault)
     faults = sorted(found.values(), key=lambda each: -each.ranks)
     return Probes(ranks=len(processes), faults=faults[:LISTED_FAULTS], unlisted_faults=len(faults[LISTED_FAULTS:]))
-
-
-def in_host_pid_namespace() -> bool:
-    try:
-        return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE
-    except OSError:  # this /proc belongs to another namespace
-        return False
 
 
 async def _administrator(context: Any) -> str:

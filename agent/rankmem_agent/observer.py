@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from rankmem_agent.gpu.gpus import CardSource
 from rankmem_agent.host.reader import HostSource
 from rankmem_agent.ranks.service import RankService
-from rankmem_agent.waiting import set_within
+from rankmem_client.waiting import set_within
 from rankmem_proto.v1.observation_pb2 import Observation
 
 LEAST_GAP_SECONDS = 0.02  # between cycles, however many OOMs a job catches

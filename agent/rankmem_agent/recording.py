@@ -1,6 +1,7 @@
 """Recordings: an agent's observations, as gzipped JSON lines. They hold no analysis, so a replay redoes it."""
 
 import asyncio
+import copy
 import gzip
 import json
 import math
@@ -32,8 +33,7 @@ async def play(observations: Sequence[Observation], *, real_time: bool) -> Async
     anchor = observations[0 if real_time else -1]
     wall_shift, monotonic_shift = time.time() - anchor.at, time.monotonic() - anchor.monotonic_seconds
     for recorded in observations:
-        observation = Observation()
-        observation.CopyFrom(recorded)
+        observation = copy.deepcopy(recorded)
         observation.at += wall_shift
         observation.monotonic_seconds += monotonic_shift
         for event in (*observation.before_cards, *observation.after_cards):

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
-import socket
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
@@ -17,15 +15,16 @@ from rankmem_agent.host.cgroups import Cgroups
 from rankmem_agent.host.reader import HostSource
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.observer import observe
-from rankmem_agent.ranks.exit_fallback import ExitFallback, FdStore, listening, path_beside
+from rankmem_agent.ranks.exit_fallback import ExitFallback
 from rankmem_agent.ranks.service import RankService
+from rankmem_agent.ranks.sockets import FdStore, claim_socket, listening
 from rankmem_agent.uplink.relay import query_relay
 from rankmem_agent.uplink.spool import Spool
 from rankmem_agent.uplink.uplink import Uplink
-from rankmem_agent.waiting import at_most
 from rankmem_client.members import Directory, Resolver
+from rankmem_client.waiting import at_most
 from rankmem_proto import channels
-from rankmem_proto.address import Address, SetupError, look_up
+from rankmem_proto.address import Address, look_up
 from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport
@@ -33,7 +32,6 @@ from rankmem_proto.v1.observation_pb2 import Observation
 
 log = logging.getLogger(__name__)
 
-SOCKET_PATH_LIMIT = 107
 FLUSH_SECONDS = 2.0
 
 
@@ -128,27 +126,6 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         await server.start()
         host = HostSource(settings.node, Cgroups())
         yield fallback.added_to(observe(ranks, cards, host, settings.interval_seconds))
-
-
-def claim_socket(path: Path) -> None:
-    """grpcio would take over a live agent's socket, and says little when it cannot bind."""
-    for each in (path, path_beside(path)):
-        if len(os.fsencode(each.absolute())) > SOCKET_PATH_LIMIT:
-            raise SetupError(f"cannot listen on {each}: a socket's path has at most {SOCKET_PATH_LIMIT} bytes")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with socket.socket(socket.AF_UNIX) as trial:
-            trial.settimeout(1)
-            if path.is_socket():
-                if trial.connect_ex(str(path)) == 0:
-                    raise SetupError(f"cannot listen on {path}: another agent is using it")
-                path.unlink()
-            elif path.exists():
-                raise SetupError(f"cannot listen on {path}: it exists and is not a socket")
-            trial.bind(str(path))
-            path.unlink()
-    except OSError as error:
-        raise SetupError(f"cannot listen on {path}: {error.strerror}; choose another with --socket") from None
 
 
 def _mode(report: NodeReport) -> str:

@@ -18,10 +18,6 @@ from rankmem_proto.v1.query_pb2 import RecordReply
 STRAGGLER_SECONDS = 1.0  # to wait for the other collectors, once one replica of every job has answered
 
 
-class UnreachableError(SetupError):
-    pass
-
-
 def ask_all(members: Sequence[Member], trust: ClientTrust, method: str, request: Any, timeout_seconds: float) -> Any:
     """Blocks, and returns one reply for them all. It fails only if none answers."""
     replies: dict[Member, Any] = {}
@@ -50,7 +46,7 @@ def ask_all(members: Sequence[Member], trust: ClientTrust, method: str, request:
                 except grpc.RpcError as error:
                     failures[member] = trouble(member, trust, error)
     if not replies:
-        raise UnreachableError("; ".join(failures.values()))
+        raise SetupError("; ".join(failures.values()))
     return merged(request, [replies[member] for member in members if member in replies], list(failures.values()))
 
 

@@ -3,21 +3,22 @@
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
 
-from rankmem_client.asking import UnreachableError, ask_all
+from rankmem_client.asking import ask_all
 from rankmem_client.members import Directory
 from rankmem_client.merging import decoded
 from rankmem_core.report.entry import JobEntry
 from rankmem_core.report.job import JobReport
 from rankmem_proto import channels, rpc
-from rankmem_proto.address import Address
+from rankmem_proto.address import Address, SetupError
 from rankmem_proto.local_socket import proof_of_identity
 from rankmem_proto.trust import NO_CREDENTIALS, ClientTrust
+from rankmem_proto.v1.control_pb2 import AgentStatus, ControlRequest
 from rankmem_proto.v1.query_pb2 import DescribeRequest, Description, JobsRequest, RecordRequest, RecordsRequest
 
-__all__ = ["Client", "UnreachableError"]
-
 HISTORY_SECONDS = 30.0
+CONTROL_SECONDS = 30.0  # longer than the agent waits for NVML
 
 
 class Client:
@@ -49,15 +50,25 @@ class Client:
     def _ask(self, method: str, request: object, timeout_seconds: float) -> Any:
         if self._directory:
             return ask_all(self._directory.members(), self._trust, method, request, timeout_seconds)
-        silence = f"the agent at {self._socket_path} does not answer"
-        try:
-            with (
-                proof_of_identity(self._socket_path) as metadata,
-                channels.blocking_channel(channels.unix_target(self._socket_path)) as channel,
-            ):
-                return rpc.caller(channel, rpc.QUERY_SERVICE, method)(request, timeout_seconds, metadata)
-        except grpc.RpcError as error:
-            relayed = (error.details() or "").startswith("the agent")
-            raise UnreachableError(error.details() if relayed else silence) from None
-        except OSError:
-            raise UnreachableError(silence) from None
+        return _call_agent(self._socket_path, rpc.QUERY_SERVICE, method, request, timeout_seconds)
+
+
+def ask_agent(socket_path: str, method: str, timeout_seconds: float = CONTROL_SECONDS) -> AgentStatus:
+    """Calls the agent's control service."""
+    status: AgentStatus = _call_agent(socket_path, rpc.CONTROL_SERVICE, method, ControlRequest(), timeout_seconds)
+    return status
+
+
+def _call_agent(path: str, service: ServiceDescriptor, method: str, request: object, timeout_seconds: float) -> Any:
+    silence = f"the agent at {path} does not answer"
+    try:
+        with proof_of_identity(path) as metadata, channels.blocking_channel(channels.unix_target(path)) as channel:
+            return rpc.caller(channel, service, method)(request, timeout_seconds, metadata)
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise SetupError(f"no agent is listening at {path}") from None
+    except OSError as error:
+        raise SetupError(f"cannot use {path}: {error.strerror}" if error.errno else silence) from None
+    except grpc.RpcError as error:
+        is_lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+        is_silence = is_lost and not (error.details() or "").startswith("the agent")  # it may speak of its collector
+        raise SetupError(silence if is_silence else error.details()) from None

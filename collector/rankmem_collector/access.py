@@ -41,7 +41,7 @@ class Gate:
         self._health.refuse("unauthenticated", peer, reason)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
-    def for_readers(self, method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
+    def for_readers(self, method: Any) -> Callable[[Any, Any], Awaitable[Any]]:
         @functools.wraps(method)
         async def guarded(request: Any, context: Any) -> Any:
             await self.admit(context, Role.READER)

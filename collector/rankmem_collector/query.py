@@ -15,19 +15,10 @@ from rankmem_collector.state.reports import job_report
 from rankmem_core.report.codec import compact_json
 from rankmem_core.report.job import JobReport
 from rankmem_proto import rpc
-from rankmem_proto.v1.query_pb2 import (
-    DescribeRequest,
-    Description,
-    JobsReply,
-    JobsRequest,
-    RecordReply,
-    RecordRequest,
-    RecordsReply,
-    RecordsRequest,
-)
+from rankmem_proto.v1 import query_pb2 as pb
 
 
-def find_jobs(fleet: Fleet, request: JobsRequest) -> list[JobReport]:
+def find_jobs(fleet: Fleet, request: pb.JobsRequest) -> list[JobReport]:
     return [
         job_report(job, fleet)
         for job in fleet.jobs()
@@ -38,27 +29,22 @@ def find_jobs(fleet: Fleet, request: JobsRequest) -> list[JobReport]:
 
 
 def query_service(fleet: Fleet, history: History, http_url: str, gate: Gate) -> grpc.GenericRpcHandler:
-    async def describe(request: DescribeRequest, context: Any) -> Description:
-        return Description(version=metadata.version("rankmem"), http_url=http_url, at=time.time())
+    async def describe(request: pb.DescribeRequest, context: Any) -> pb.Description:
+        return pb.Description(version=metadata.version("rankmem"), http_url=http_url, at=time.time())
 
-    async def list_jobs(request: JobsRequest, context: Any) -> JobsReply:
-        return JobsReply(jobs=map(compact_json, find_jobs(fleet, request)))
+    async def list_jobs(request: pb.JobsRequest, context: Any) -> pb.JobsReply:
+        return pb.JobsReply(jobs=map(compact_json, find_jobs(fleet, request)))
 
-    async def list_records(request: RecordsRequest, context: Any) -> RecordsReply:
+    async def list_records(request: pb.RecordsRequest, context: Any) -> pb.RecordsReply:
         entries, problem = await history.entries(decode.known(request, "uid"), request.limit or None)
-        return RecordsReply(entries=map(compact_json, entries), problem=problem)
+        return pb.RecordsReply(entries=map(compact_json, entries), problem=problem)
 
-    async def get_record(request: RecordRequest, context: Any) -> RecordReply:
+    async def get_record(request: pb.RecordRequest, context: Any) -> pb.RecordReply:
         record, problem = await history.record(request.record_id, decode.known(request, "uid"))
         if record is None:
-            return RecordReply(problem=problem)
+            return pb.RecordReply(problem=problem)
         job = await asyncio.to_thread(lambda: compact_json(record.report(with_timeline=request.with_timeline)))
-        return RecordReply(job=job, problem=problem)
+        return pb.RecordReply(job=job, problem=problem)
 
-    methods: dict[str, Any] = {
-        "Describe": describe,
-        "ListJobs": list_jobs,
-        "ListRecords": list_records,
-        "GetRecord": get_record,
-    }
+    methods = {"Describe": describe, "ListJobs": list_jobs, "ListRecords": list_records, "GetRecord": get_record}
     return rpc.handlers(rpc.QUERY_SERVICE, **{name: gate.for_readers(method) for name, method in methods.items()})

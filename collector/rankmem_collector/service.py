@@ -19,7 +19,6 @@ from rankmem_collector.metrics.health import Health
 from rankmem_collector.query import query_service
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.limits import Budget, Limits
-from rankmem_collector.web.routes import page_routes
 from rankmem_collector.web.server import application, renewing_context
 from rankmem_proto import channels
 from rankmem_proto.address import ANY_LOCAL_PORT, Address, SetupError, listening_socket
@@ -74,10 +73,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
             target = await stack.enter_async_context(_grpc_side(running, settings.listen, trust))
             running = replace(running, target=target)
 
-        app = application(
-            fleet, settings.limits.worst_ranks, health, Gate(trust, health).middleware(settings.http.host)
-        )
-        app.add_routes(page_routes(fleet, history))
+        app = application(fleet, history, health, Gate(trust, health).middleware(settings.http.host))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

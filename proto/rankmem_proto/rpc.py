@@ -10,10 +10,11 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from rankmem_proto.v1 import collector_pb2, query_pb2, rank_pb2
+from rankmem_proto.v1 import collector_pb2, control_pb2, query_pb2, rank_pb2
 
 RANK_SERVICE: ServiceDescriptor = rank_pb2.DESCRIPTOR.services_by_name["RankService"]
 COLLECTOR_SERVICE: ServiceDescriptor = collector_pb2.DESCRIPTOR.services_by_name["CollectorService"]
+CONTROL_SERVICE: ServiceDescriptor = control_pb2.DESCRIPTOR.services_by_name["ControlService"]
 QUERY_SERVICE: ServiceDescriptor = query_pb2.DESCRIPTOR.services_by_name["QueryService"]
 
 

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankmem_client.client import Client, UnreachableError
+from rankmem_client.client import Client
 from rankmem_client.members import Directory
 from rankmem_proto import rpc
 from rankmem_proto.address import Address, SetupError
@@ -84,7 +84,7 @@ def reading(collector, trust):
     """Why it cannot, or None."""
     try:
         Client(collector=collector.target, trust=trust).jobs(JobsRequest(), 60)
-    except UnreachableError as error:
+    except SetupError as error:
         return str(error)
     return None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 
-BASELINE = runpy.run_path(str(Path(__file__).resolve().parents[2] / "proto/baseline.py"))
+BASELINE = runpy.run_path(str(Path(__file__).with_name("baseline.py")))
 
 
 class Protocol:

@@ -10,7 +10,7 @@ import time
 
 from google.protobuf.message import DecodeError
 
-from rankmem_agent.waiting import at_most
+from rankmem_client.waiting import at_most
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Cards
 

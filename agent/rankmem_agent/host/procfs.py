@@ -53,6 +53,13 @@ def lacks_driver(pid: int) -> bool:
         return False
 
 
+def in_host_pid_namespace() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
+    except OSError:  # this /proc belongs to another namespace
+        return False
+
+
 def node_memory() -> HostMemory | None:
     found = _MEMORY.match(read("/proc/meminfo"))
     return HostMemory(limit_bytes=int(found[1]) << 10, available_bytes=int(found[2]) << 10) if found else None

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from rankmem_agent.control import in_host_pid_namespace
 from rankmem_agent.host import procfs, unprobed
 from rankmem_agent.host.cgroups import Cgroups, Limit, kills_in
+from rankmem_agent.host.procfs import in_host_pid_namespace
 from rankmem_agent.host.workers import Workers
 from rankmem_agent.model.kills import NODE_COUNTER
 from rankmem_agent.ranks import peers

@@ -1,5 +1,6 @@
 """One rank's allocator on one card, and how it lines up with NVML."""
 
+import copy
 from dataclasses import dataclass
 
 from rankmem_agent.model.unmapped import mapped_only
@@ -147,8 +148,7 @@ def _free_bytes(card: Card) -> int | None:
 def _merged(earlier: Allocator | None, later: Allocator) -> Allocator:
     if earlier is None:
         return later
-    merged = Allocator()
-    merged.CopyFrom(later)
+    merged = copy.deepcopy(later)
     fold_samples(merged, earlier)
     merged.in_same_pass |= earlier.in_same_pass  # a cycle's second sample comes too soon to tell
     return merged

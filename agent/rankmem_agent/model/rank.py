@@ -1,5 +1,6 @@
 """What the agent knows of one rank."""
 
+import copy
 import math
 import signal
 from collections.abc import Sequence
@@ -100,7 +101,6 @@ class RankState:
 
 def _with_plain_job_id(identity: Identity) -> Identity:
     """A collector tells two owners of one id apart by `~uid`, so an id with a tilde could pass for another's."""
-    plain = Identity()
-    plain.CopyFrom(identity)
+    plain = copy.deepcopy(identity)
     plain.job_id = identity.job_id.replace("~", "-")
     return plain

@@ -3,19 +3,15 @@
 The probe sends one datagram to a second socket, where it waits in the kernel until an agent reads it.
 """
 
-import contextlib
 import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Protocol
 
 from rankmem_agent.ranks.connections import CREDENTIALS
 from rankmem_agent.ranks.messages import RefusedError, accepted
 from rankmem_agent.ranks.peers import process_id, user_name
 from rankmem_agent.ranks.quotas import OverLimitError, Quotas
-from rankmem_proto.address import SetupError
 from rankmem_proto.v1.observation_pb2 import Departure, Observation, Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import RankMessage
 
@@ -24,57 +20,6 @@ DATAGRAM_LIMIT_BYTES = 128 << 10
 DATAGRAMS_PER_USER, ALLOWANCE_SECONDS = 64, 900.0
 DATAGRAMS_PER_CYCLE = 1024  # twice the queue that systemd sets
 REMEMBERED_PROCESSES = 4096
-SO_PASSRIGHTS = 83  # since Linux 6.16
-
-
-class FdStore(Protocol):
-    """Keeps the socket open, with its unread datagrams, while the agent restarts. systemd has such a store."""
-
-    def kept(self) -> socket.socket | None: ...
-
-    def keep(self, listener: socket.socket) -> None: ...
-
-
-def path_beside(socket_path: Path) -> Path:
-    return Path(f"{socket_path}.oom")
-
-
-@contextlib.contextmanager
-def listening(socket_path: Path, fd_store: FdStore | None) -> Iterator[socket.socket]:
-    """The fallback socket beside `socket_path`, which the caller must have claimed. A stored one is used again."""
-    path = path_beside(socket_path).absolute()
-    listener = fd_store.kept() if fd_store else None
-    with contextlib.ExitStack() as stack:
-        if listener is None or not _is_at(stack.enter_context(listener), path):
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-            _bind(listener, path)
-            if fd_store:
-                fd_store.keep(listener)
-            else:
-                stack.callback(path.unlink, missing_ok=True)
-        listener.setblocking(False)
-        yield listener
-
-
-def _is_at(listener: socket.socket, path: Path) -> bool:
-    """Whether a stored socket is still bound to `path`: --socket may have changed, or the file may be gone."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
-        return bool(listener.getsockname() == str(path)) and trial.connect_ex(str(path)) == 0
-
-
-def _bind(listener: socket.socket, path: Path) -> None:
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        with contextlib.suppress(OSError):
-            listener.setsockopt(socket.SOL_SOCKET, SO_PASSRIGHTS, 0)
-        if path.is_socket():
-            path.unlink()
-        elif path.exists():
-            raise SetupError(f"cannot listen on {path}: it exists and is not a socket")
-        listener.bind(str(path))
-        path.chmod(0o666)  # every user's ranks send; the kernel says who each one is
-    except OSError as error:
-        raise SetupError(f"cannot listen on {path}: {error.strerror}; choose another with --socket") from None
 
 
 class ExitFallback:

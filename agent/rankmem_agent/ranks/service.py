@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
@@ -16,12 +15,10 @@ from rankmem_agent.ranks.messages import RefusedError, accepted
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas, User
 from rankmem_agent.ranks.streams import Process, Stream
 from rankmem_agent.ranks.usage import Usage
-from rankmem_agent.waiting import at_most, set_within
+from rankmem_client.waiting import at_most, set_within
 from rankmem_proto import rpc
 from rankmem_proto.v1.observation_pb2 import Departure, RankEvent
 from rankmem_proto.v1.rank_pb2 import AgentMessage, Poll, RankMessage, Risk
-
-log = logging.getLogger(__name__)
 
 POLL_WAIT_SECONDS = 0.05  # a rank that is busy holding the GIL is heard next cycle instead
 ACK_HOLD_SECONDS = 0.1  # of the 250 ms that a probe waits
@@ -125,9 +122,7 @@ class RankService:
                 self._answered(process)
                 process.stream_changed.set()
             try:
-                await asyncio.wait_for(stream.outbox.join(), DRAIN_SECONDS)
-            except asyncio.TimeoutError:
-                log.debug("PID %s did not take its last messages", stream.peer.pid)
+                await at_most(DRAIN_SECONDS, stream.outbox.join())
             finally:
                 writer.cancel()
 

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from rankmem_agent.ranks.quotas import User
-from rankmem_agent.waiting import at_most
+from rankmem_client.waiting import at_most
 from rankmem_proto.v1.observation_pb2 import Peer
 from rankmem_proto.v1.rank_pb2 import AgentMessage, HookFault
 
@@ -70,7 +70,6 @@ async def abandoned(process: Process) -> None:
         if process.said_goodbye and not process.peer.pid:
             return
         process.stream_changed.clear()
-        try:
-            await asyncio.wait_for(process.stream_changed.wait(), RECONNECT_SECONDS)
-        except asyncio.TimeoutError:
+        await at_most(RECONNECT_SECONDS, process.stream_changed.wait())
+        if not process.stream_changed.is_set():
             return

@@ -1,6 +1,7 @@
 """Keeps count of the streams, processes, jobs and series that each user holds, and refuses what goes over."""
 
 import contextlib
+import copy
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
@@ -82,7 +83,6 @@ def _check_limit(limit: str, wanted: int, allowed: int, what: str) -> None:
 
 def _labels(identity: Identity) -> Hashable:
     """A hash of every field that can become a metric's label. It stays the same when a rank restarts."""
-    labels = Identity()
-    labels.CopyFrom(identity)
+    labels = copy.deepcopy(identity)
     labels.process_id = labels.run_id = ""
     return hash(labels.SerializeToString())

@@ -1,5 +1,6 @@
 """Makes one report of several in a row. It has the latest figures, and every peak and minimum since the first."""
 
+import copy
 from collections.abc import Sequence
 
 from rankmem_agent.model.allocator import fold_samples
@@ -8,8 +9,7 @@ from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 
 def fold(reports: Sequence[NodeReport]) -> NodeReport:
     """Only the last may have an OOM or an exit."""
-    folded = NodeReport()
-    folded.CopyFrom(reports[-1])
+    folded = copy.deepcopy(reports[-1])
     ranks = {rank.identity.process_id: rank for rank in folded.ranks}
     for report in reversed(reports[:-1]):
         for earlier in report.ranks:

@@ -1,6 +1,7 @@
 """Passes questions from the agent's socket on to the collectors, narrowed to the caller's own jobs."""
 
 import asyncio
+import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -10,9 +11,8 @@ import grpc
 from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.service import RankService
 from rankmem_agent.uplink.uplink import Uplink
-from rankmem_agent.waiting import at_most
 from rankmem_client.asking import ask_all
-from rankmem_client.threads import in_own_thread
+from rankmem_client.waiting import at_most, in_own_thread
 from rankmem_proto import rpc
 from rankmem_proto.address import SetupError
 
@@ -25,12 +25,6 @@ OPEN_TO_ALL = {"Describe"}  # any other question, however new, is narrowed or fa
 def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
     turns: defaultdict[int | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(QUESTIONS_AT_ONCE))
 
-    async def ask(uid: int | None, method: str, request: Any) -> Any:
-        members = await uplink.members()
-        return await in_own_thread(
-            lambda: ask_all(members, uplink.trust, method, request, TIMEOUT_SECONDS), turns=turns[uid]
-        )
-
     def relay(method: str) -> Callable[[Any, Any], Awaitable[Any]]:
         async def forward(request: Any, context: Any) -> Any:
             uid = peers.uid_of(peers.identify(context))
@@ -42,7 +36,8 @@ def query_relay(uplink: Uplink, ranks: RankService) -> grpc.GenericRpcHandler:
             if getattr(request, "run_id", ""):  # a short job can end before a slow cycle has told of it
                 await at_most(CYCLE_SECONDS, ranks.all_reported())
             try:
-                return await ask(uid, method, request)
+                ask = functools.partial(ask_all, await uplink.members(), uplink.trust, method, request, TIMEOUT_SECONDS)
+                return await in_own_thread(ask, turns[uid])
             except SetupError as error:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"the agent cannot reach its collector: {error}")
 

@@ -1,5 +1,6 @@
 """Which collectors get what. Every agent works it out alike, from the collectors' names alone."""
 
+import copy
 import functools
 import hashlib
 
@@ -37,8 +38,7 @@ def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
     """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
     if len(collectors) <= REPLICAS:
         return report
-    part = NodeReport()
-    part.CopyFrom(report)
+    part = copy.deepcopy(report)
     for index, rank in reversed(list(enumerate(report.ranks))):
         if collector not in job_owners(rank.identity.job_id, collectors):
             del part.ranks[index]

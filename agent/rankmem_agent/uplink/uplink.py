@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from rankmem_agent.uplink.backlog import Backlog
 from rankmem_agent.uplink.link import Link
 from rankmem_agent.uplink.spool import Spool
-from rankmem_agent.waiting import at_most
 from rankmem_client.members import Directory, Member
-from rankmem_client.threads import in_own_thread
+from rankmem_client.waiting import at_most, in_own_thread
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.collector_pb2 import NodeReport
 from rankmem_proto.v1.rank_pb2 import Risk

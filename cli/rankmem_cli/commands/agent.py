@@ -51,7 +51,8 @@ def agent(
 ) -> None:
     """Watch this node's cards, processes and ranks."""
     daemon.quieten_grpc()
-    from rankmem_agent.service import AgentSettings, claim_socket, live_sources
+    from rankmem_agent.ranks.sockets import claim_socket
+    from rankmem_agent.service import AgentSettings, live_sources
     from rankmem_cli.wiring import Wiring, wired
 
     # --data-dir reaches the command only as a part of `history`, and the spool needs it with --no-history too.

@@ -13,7 +13,7 @@ def pause(socket_path: str) -> None:
     Ranks are still reported. It lasts until `rankmem resume`, or until the agent restarts.
     """
     daemon.quieten_grpc()
-    from rankmem_cli.agent_control import ask_agent
+    from rankmem_client.client import ask_agent
 
     ask_agent(socket_path, "Pause")
     click.echo("The agent has let go of the cards, until `rankmem resume` or its next start.")

@@ -13,7 +13,7 @@ from rankmem_proto.address import SetupError
 def resume(socket_path: str) -> None:
     """Let a paused agent read the cards again."""
     daemon.quieten_grpc()
-    from rankmem_cli.agent_control import ask_agent
+    from rankmem_client.client import ask_agent
     from rankmem_proto.v1.machine_pb2 import NVML_STATE_OK
 
     cards = ask_agent(socket_path, "Resume").cards

@@ -4,9 +4,9 @@ import stat
 from importlib import metadata
 from pathlib import Path
 
-from rankmem_agent.control import in_host_pid_namespace
-from rankmem_cli.agent_control import ask_agent
+from rankmem_agent.host.procfs import in_host_pid_namespace
 from rankmem_cli.doctor.finding import Finding
+from rankmem_client.client import ask_agent
 from rankmem_proto.address import SetupError
 from rankmem_proto.v1.control_pb2 import AgentStatus
 

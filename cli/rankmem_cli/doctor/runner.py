@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rankmem_cli.doctor import agent, certificates, collectors, driver, hidepid, hooks, probe, pytorch
 from rankmem_cli.doctor.finding import Finding
-from rankmem_client.threads import in_own_thread
+from rankmem_client.waiting import in_own_thread, within
 from rankmem_proto.trust import ClientTrust
 from rankmem_proto.v1.control_pb2 import AgentStatus
 
@@ -39,7 +39,7 @@ def run_checks(socket_path: str, python: str, collector: str | None, trust: Clie
 
 async def _with_timeout(name: str, check: Callable[[], list[Finding]]) -> list[Finding]:
     try:
-        return await in_own_thread(check, timeout_seconds=TIMEOUT_SECONDS)
+        return await within(TIMEOUT_SECONDS, in_own_thread(check))
     except asyncio.TimeoutError:
         fix = "Look for a hung driver, file system or name server; `dmesg` may name it."
         return [Finding(name, "failed", f"the check did not end in {TIMEOUT_SECONDS:.0f} s", fix)]

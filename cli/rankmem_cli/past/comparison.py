@@ -2,8 +2,9 @@
 
 from msgspec import Struct, field, structs
 
+from rankmem_core.oom.breakdown import NO_SETTINGS, Settings
 from rankmem_core.report.codec import recast
-from rankmem_core.report.job import NO_SETTINGS, JobReport, Outcome, ReportedRank, ReportedSettings
+from rankmem_core.report.job import JobReport, Outcome, ReportedRank
 from rankmem_core.report.outcome import first_fatal_oom
 from rankmem_core.report.tightest import tightest_rank
 
@@ -128,6 +129,6 @@ def _difference(a: int | None, b: int | None) -> int | None:
     return None if a is None or b is None else round(b - a, 2)
 
 
-def _differences(a: ReportedSettings, b: ReportedSettings) -> dict[str, SettingPair]:
+def _differences(a: Settings, b: Settings) -> dict[str, SettingPair]:
     pairs = {key.encode_name: SettingPair(getattr(a, key.name), getattr(b, key.name)) for key in structs.fields(a)}
     return {key: pair for key, pair in sorted(pairs.items()) if pair.a != pair.b}

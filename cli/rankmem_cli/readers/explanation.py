@@ -10,8 +10,9 @@ from rankmem_cli.readers.reading import Reading
 from rankmem_cli.readers.smi_sample import SmiSample, fullest
 from rankmem_core.alerts.findings import CardUse, Finding, ProcessUse, find
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import OomContext, OtherProcess
+from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.diagnosis import Diagnosis, diagnose, find_rule
+from rankmem_core.processes import OtherProcess
 from rankmem_core.wording import count
 
 _SAME_WITHIN = 0.05  # of the card

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from rankmem_cli.readers.wordings import FIGURES
 from rankmem_core.oom.breakdown import Technique
-from rankmem_core.oom.context import OomContext, OtherProcess
+from rankmem_core.oom.context import OomContext
+from rankmem_core.processes import OtherProcess
 
 _SIZE = r"(?<!\d)(?<!\d\.)(\d{1,20}(?:[.,]\d{1,3})?)(bytes|[kmgt]i?b)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}

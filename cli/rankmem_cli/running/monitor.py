@@ -11,7 +11,8 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from rankmem_agent import recording
-from rankmem_agent.service import SOCKET_PATH_LIMIT, AgentSettings, live_sources
+from rankmem_agent.ranks.sockets import SOCKET_PATH_LIMIT
+from rankmem_agent.service import AgentSettings, live_sources
 from rankmem_cli.views.plain import say
 from rankmem_cli.wiring import Wiring, wired
 from rankmem_collector.alerting.settings import AlertSettings

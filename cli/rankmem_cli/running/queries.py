@@ -4,8 +4,9 @@ import itertools
 import time
 
 from rankmem_cli.views.plain import say
-from rankmem_client.client import Client, UnreachableError
+from rankmem_client.client import Client
 from rankmem_core.report.job import JobReport
+from rankmem_proto.address import SetupError
 from rankmem_proto.v1.query_pb2 import JobsRequest
 
 LAST_REPORTS_SECONDS = 3.0  # for the ranks' ends to reach the collector
@@ -16,7 +17,7 @@ def announce(socket_path: str, url_query: str) -> None:
     try:
         url = Client(socket_path=socket_path).describe().http_url
         say(f"the page is at {url}/{url_query} and metrics are at {url}/metrics{url_query}")
-    except UnreachableError as error:
+    except SetupError as error:
         say(f"{error}; the job runs, and the agent keeps trying")
 
 

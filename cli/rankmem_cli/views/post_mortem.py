@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rankmem_cli.views.plain import printable
-from rankmem_core.report.job import NO_SETTINGS, JobReport, ReportedOom, ReportedSettings, Sizes
+from rankmem_core.oom.breakdown import NO_SETTINGS, Settings
+from rankmem_core.report.job import JobReport, ReportedOom, Sizes
 from rankmem_core.report.outcome import first_fatal_oom, stuck_ooms, unknown_ooms
 from rankmem_core.report.stack import PARTS
 from rankmem_core.report.verdict import END_UNKNOWN, STILL_ALIVE
@@ -105,7 +106,7 @@ def _breakdown(breakdown: Sizes, largest_free_bytes: int | None) -> Table:
     return table
 
 
-def _settings(settings: ReportedSettings) -> Iterator[str]:
+def _settings(settings: Settings) -> Iterator[str]:
     if settings.zero_stage is not None:
         yield f"DeepSpeed ZeRO stage {settings.zero_stage}"
     elif settings.fsdp is not None:

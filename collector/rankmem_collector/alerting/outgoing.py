@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rankmem_collector.alerting.active import active_alerts, owner_labels
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
 from rankmem_core.alerts.hysteresis import SEVERITIES, Alert
@@ -21,8 +20,11 @@ class OutgoingAlert:
     @property
     def labels(self) -> dict[str, str]:
         condition = self.alert.condition
-        owner = owner_labels(self.job, self.configured_labels)
-        return {**owner, "alertname": condition.name, "severity": condition.severity}
+        return {
+            **self.job.owner_labels(self.configured_labels),
+            "alertname": condition.name,
+            "severity": condition.severity,
+        }
 
     @property
     def annotations(self) -> dict[str, str]:
@@ -51,7 +53,7 @@ class OutgoingAlerts:
         return self._open
 
     def _of(self, job: Job) -> Iterator[tuple[Key, OutgoingAlert]]:
-        for alert in active_alerts(job, self._fleet):
+        for alert in self._fleet.active_alerts(job):
             key = job, alert.condition.name, alert.condition.severity
             outgoing = self._open.get(key) or OutgoingAlert(job, alert, alert.fired_at, self._fleet.labels)
             outgoing.alert = alert

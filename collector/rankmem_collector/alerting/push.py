@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import aiohttp
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from rankmem_client.waiting import at_most
 from rankmem_collector.alerting.outgoing import Key, OutgoingAlert, OutgoingAlerts
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.state.fleet import Fleet
@@ -46,9 +47,8 @@ async def pushing(fleet: Fleet, settings: AlertSettings, registry: CollectorRegi
         finally:
             for task in tasks:
                 task.cancel()
-            with contextlib.suppress(asyncio.TimeoutError):  # `rankmem run` exits just after its job's OOM
-                last_pushes = (peer.post(list(outgoing.current().values())) for peer in peers)
-                await asyncio.wait_for(asyncio.gather(*last_pushes), LAST_PUSH_SECONDS)
+            last_pushes = (peer.post(list(outgoing.current().values())) for peer in peers)
+            await at_most(LAST_PUSH_SECONDS, asyncio.gather(*last_pushes))  # `run` exits just after its job's OOM
 
 
 class _Peer:

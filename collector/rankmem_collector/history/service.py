@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge
 
-from rankmem_client.threads import in_own_thread
+from rankmem_client.waiting import in_own_thread, within
 from rankmem_collector.history.database import HistoryError
 from rankmem_collector.history.job_recorder import JobRecorder
 from rankmem_collector.history.records import Record
@@ -153,7 +153,7 @@ class History:
     async def _write(self, work: Callable[[Store], None], timeout_seconds: float) -> bool:
         if store := self._store:
             try:
-                await in_own_thread(lambda: work(store), turns=self._writing, timeout_seconds=timeout_seconds)
+                await within(timeout_seconds, in_own_thread(lambda: work(store), self._writing))
             except Exception as error:
                 return self._failed(error)
             self._writable.set(1)
@@ -162,7 +162,7 @@ class History:
     async def _read(self, work: Callable[[Store], Result]) -> tuple[Result | None, str | None]:
         if store := self._store:
             try:
-                return await in_own_thread(lambda: work(store), turns=self._reading, timeout_seconds=READ_SECONDS), None
+                return await within(READ_SECONDS, in_own_thread(lambda: work(store), self._reading)), None
             except (HistoryError, asyncio.TimeoutError) as error:
                 return None, self._describe(error)
         return None, None

@@ -4,11 +4,13 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level, Neighbour
+from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level
+from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, TensorGroup
 from rankmem_core.oom.log import Outcome
+from rankmem_core.processes import OtherProcess, Role
 from rankmem_proto.v1 import collector_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankCard, RankReport
-from rankmem_proto.v1.machine_pb2 import Card, Holder
+from rankmem_proto.v1.machine_pb2 import ROLE_STRAY, Card, Holder
 
 OUTCOMES: dict[int, Outcome] = {
     collector_pb2.OUTCOME_CAUGHT: "caught",
@@ -24,6 +26,7 @@ def known(message: Message | None, name: str) -> Any:
 
 def card_sample(seconds: float, rank: RankReport, rank_card: RankCard, card: Card | None) -> CardSample:
     allocator = known(rank_card, "allocator")
+    others = [other_process(holder, rank) for holder in card.holders] if card and rank_card.other_bytes else ()
     return CardSample(
         seconds=seconds,
         steps=known(rank, "steps"),
@@ -37,7 +40,7 @@ def card_sample(seconds: float, rank: RankReport, rank_card: RankCard, card: Car
         other_bytes=known(rank_card, "other_bytes"),
         sibling_bytes=known(rank_card, "sibling_bytes"),
         unmapped_bytes=rank_card.unmapped_bytes,
-        neighbours=_neighbours(rank, card) if card is not None and rank_card.other_bytes else (),
+        neighbours=tuple(other for other in others if other.role == "neighbour" and other.used_bytes),
     )
 
 
@@ -50,8 +53,29 @@ def host_sample(report: NodeReport, rank: RankReport) -> HostSample | None:
     return HostSample(report.monotonic_seconds, used_bytes, memory.limit_bytes, memory.available_bytes, in_cgroup)
 
 
-def is_neighbour(holder: Holder, rank: RankReport) -> bool:
-    return holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid)
+def other_process(holder: Holder, rank: RankReport) -> OtherProcess:
+    role: Role = "stray" if holder.role == ROLE_STRAY else "sibling"
+    if holder.job_id != rank.identity.job_id or (holder.HasField("uid") and holder.uid != rank.uid):
+        role = "neighbour"
+    used_bytes = holder.used_bytes if holder.HasField("used_bytes") else known(holder, "reserved_bytes")
+    return OtherProcess(holder.pid, used_bytes, role, holder.user or None, holder.command or None, holder.foreign_pid)
+
+
+def breakdown(census: rank_pb2.Census) -> Breakdown:
+    return Breakdown(
+        steps=census.steps,
+        devices={parts.device: _device_breakdown(parts) for parts in census.parts},
+        parameters=census.parameters,
+        trainable_parameters=census.trainable_parameters,
+        waiting_weights_bytes=census.waiting_weights_bytes,
+        settings=Settings(**{field.name: value for field, value in census.settings.ListFields()}),
+    )
+
+
+def _device_breakdown(parts: rank_pb2.Parts) -> DeviceBreakdown:
+    sizes = {field.name: value for field, value in parts.ListFields() if field.name.endswith("_bytes")}
+    groups = (TensorGroup(one.count, one.size_bytes, one.shape, one.dtype, one.graph_nodes) for one in parts.piles)
+    return DeviceBreakdown(**sizes, groups=tuple(groups))
 
 
 def _allocator(allocator: rank_pb2.Allocator) -> AllocatorSample:
@@ -79,11 +103,3 @@ def _level(level: rank_pb2.Level | None) -> Level | None:
     if level is None:
         return None
     return Level(level.allocated_bytes, known(level, "stranded_bytes"), known(level, "model_bytes"))
-
-
-def _neighbours(rank: RankReport, card: Card) -> tuple[Neighbour, ...]:
-    return tuple(
-        Neighbour(holder.pid, holder.user, holder.command, size_bytes, holder.foreign_pid)
-        for holder in card.holders
-        if is_neighbour(holder, rank) and (size_bytes := holder.used_bytes or holder.reserved_bytes)
-    )

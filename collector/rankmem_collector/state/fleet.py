@@ -9,6 +9,7 @@ from rankmem_collector.state import decode
 from rankmem_collector.state.job import Job
 from rankmem_collector.state.limits import Budget, Limits
 from rankmem_collector.state.process import Process
+from rankmem_core.alerts.hysteresis import Alert
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 from rankmem_proto.v1.machine_pb2 import Card
@@ -69,6 +70,14 @@ class Fleet:
         """Whether every node that it still has ranks on has been silent for minutes. A report undoes it."""
         nodes = {process.track.node for process in job.roster.live.values()}
         return bool(nodes) and all(self._silence_seconds(node) > LOST_SECONDS for node in nodes)
+
+    def active_alerts(self, job: Job) -> list[Alert]:
+        """The job's firing alerts, less those about a silent node, which may be stale. An OOM there still counts."""
+        return [
+            alert
+            for name, alert in job.alerts.firing.items()
+            if name == "OutOfMemory" or not (alert.condition.node and self.is_silent(alert.condition.node))
+        ]
 
     def find(self, node: str, process_id: str) -> tuple[Job, Process] | None:
         key = _process_key(node, process_id)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from rankmem_collector.state import decode, oom_contexts
 from rankmem_collector.state.process import Process
@@ -45,6 +46,10 @@ class Job:
     def launcher(self) -> str:
         """The first rank's: mp.spawn's parent may come before it."""
         return next((process.identity.launcher for process in self.roster.latest()), "")
+
+    def owner_labels(self, configured: Mapping[str, str]) -> dict[str, str]:
+        own = {"job_id": self.job_id, "user": self.user, "account": self.account, "namespace": self.namespace}
+        return {name: value for name, value in {**configured, **own}.items() if value}
 
     def ranks_by_hook_fault(self) -> Counter[tuple[str, str]]:
         """How many live ranks have each fault, by its labels."""

@@ -1,14 +1,15 @@
 """Builds an OOM's context from an agent's event and from what is known of its rank."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import get_args
 
-from rankmem_collector.state.decode import is_neighbour, known
+from rankmem_collector.state.decode import breakdown, known, other_process
 from rankmem_core.forecast.samples import CardSample
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, TensorGroup
-from rankmem_core.oom.context import CodeLine, History, Kill, OomContext, OtherProcess, Phase, Role
-from rankmem_proto.v1 import collector_pb2, machine_pb2, rank_pb2
+from rankmem_core.oom.breakdown import Breakdown
+from rankmem_core.oom.context import CodeLine, History, Kill, OomContext, Phase
+from rankmem_core.processes import OtherProcess
+from rankmem_proto.v1 import collector_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import OomEvent, RankReport
 
 ABSURD_REQUEST_BYTES = 1 << 60
@@ -77,28 +78,9 @@ def completed(context: OomContext, oom: rank_pb2.Oom) -> OomContext:
         phase=_PHASES.get(oom.phase, context.phase),
         line=CodeLine(oom.line.file, oom.line.number, oom.line.function) if oom.HasField("line") else context.line,
         largest_free_bytes=oom.largest_free_bytes if oom.HasField("largest_free_bytes") else context.largest_free_bytes,
-        breakdown=breakdown_of(oom.census) if oom.HasField("census") else context.breakdown,
+        breakdown=breakdown(oom.census) if oom.HasField("census") else context.breakdown,
         snapshot=oom.snapshot or context.snapshot,
     )
-
-
-def breakdown_of(census: rank_pb2.Census) -> Breakdown:
-    return Breakdown(
-        steps=census.steps,
-        devices={parts.device: _device_breakdown(parts) for parts in census.parts},
-        parameters=census.parameters,
-        trainable_parameters=census.trainable_parameters,
-        waiting_weights_bytes=census.waiting_weights_bytes,
-        settings=Settings(**{each.name: known(census.settings, each.name) for each in fields(Settings)}),
-    )
-
-
-def _device_breakdown(parts: rank_pb2.Parts) -> DeviceBreakdown:
-    sizes = {each.name: getattr(parts, each.name) for each in fields(DeviceBreakdown) if each.name.endswith("_bytes")}
-    groups = (
-        TensorGroup(each.count, each.size_bytes, each.shape, each.dtype, each.graph_nodes) for each in parts.piles
-    )
-    return DeviceBreakdown(**sizes, groups=tuple(groups))
 
 
 def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
@@ -118,14 +100,7 @@ def _others(event: OomEvent, rank: RankReport) -> tuple[OtherProcess, ...]:
     is_told_apart = len(holders) < len(event.card.holders) or event.rank_card.HasField("other_bytes")
     if not is_told_apart and (event.rank_card.HasField("allocator") or event.oom.HasField("device")):
         return ()
-    return tuple(other for holder in holders if (other := _other_process(holder, rank)).used_bytes != 0)
-
-
-def _other_process(holder: machine_pb2.Holder, rank: RankReport) -> OtherProcess:
-    role: Role = "stray" if holder.role == machine_pb2.ROLE_STRAY else "sibling"
-    role = "neighbour" if is_neighbour(holder, rank) else role
-    used_bytes = holder.used_bytes if holder.HasField("used_bytes") else known(holder, "reserved_bytes")
-    return OtherProcess(holder.pid, used_bytes, role, holder.user or None, holder.command or None, holder.foreign_pid)
+    return tuple(other for holder in holders if (other := other_process(holder, rank)).used_bytes != 0)
 
 
 def _replicas(track: RankTrack, world_size: int) -> int:

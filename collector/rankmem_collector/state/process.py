@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 
-from rankmem_collector.state import decode, oom_contexts
+from rankmem_collector.state import decode
 from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
 from rankmem_core.oom.breakdown import Breakdown
@@ -74,7 +74,7 @@ class Process:
         if rank.HasField("host_bytes") or track.host is None:
             track.host = decode.host_sample(report, rank)
         if rank.HasField("census"):
-            self.breakdown = oom_contexts.breakdown_of(rank.census)
+            self.breakdown = decode.breakdown(rank.census)
         if faults := rank.hook_faults:  # a restarted agent has none until the next sample
             self.hook_faults = tuple(
                 HookFault(each.hook, each.kind, each.count, each.detail or None) for each in faults

@@ -12,21 +12,10 @@ from rankmem_core.alerts.hysteresis import Alert
 from rankmem_core.alerts.risk import risks
 from rankmem_core.forecast.samples import Source
 from rankmem_core.forecast.tracks import CardTrack
-from rankmem_core.oom.breakdown import Breakdown
+from rankmem_core.oom.breakdown import NO_SETTINGS, Breakdown, Settings
 from rankmem_core.oom.log import Aftermath, Oom, headline
 from rankmem_core.oom.memory_model import card_breakdown
-from rankmem_core.report.job import (
-    NO_SETTINGS,
-    JobReport,
-    ReportedAlert,
-    ReportedGpu,
-    ReportedLine,
-    ReportedOom,
-    ReportedProcess,
-    ReportedRank,
-    ReportedSettings,
-    ReportedTensorGroup,
-)
+from rankmem_core.report.job import JobReport, ReportedAlert, ReportedGpu, ReportedOom, ReportedRank
 
 Figures = TypeVar("Figures", bound=ReportedGpu)
 
@@ -52,15 +41,14 @@ def job_report(job: Job, fleet: Fleet, ranks: list[ReportedRank] | None = None) 
     )
 
 
-def _settings(breakdowns: Sequence[Breakdown]) -> ReportedSettings:
+def _settings(breakdowns: Sequence[Breakdown]) -> Settings:
     """The first rank's, with the trainable share of them all: pipeline stages differ in that."""
     if not breakdowns:
         return NO_SETTINGS
     parameters = sum(breakdown.parameters for breakdown in breakdowns)
     trainable = sum(breakdown.trainable_parameters for breakdown in breakdowns)
-    settings = msgspec.convert(breakdowns[0].settings, ReportedSettings, from_attributes=True)
     share = float(f"{trainable / parameters:.4g}") if parameters else None
-    return msgspec.structs.replace(settings, trainable_share=share)
+    return msgspec.structs.replace(breakdowns[0].settings, trainable_share=share)
 
 
 def rank_report(process: Process, job: Job, fleet: Fleet) -> ReportedRank:
@@ -131,7 +119,6 @@ def _alert(alert: Alert) -> ReportedAlert:
 
 def _oom(oom: Oom, aftermath: Aftermath | None) -> ReportedOom:
     context, diagnosis, sizes = oom.context, oom.diagnosis, card_breakdown(oom.context)
-    tensor_groups = context.tensors.groups if context.tensors else ()
     return ReportedOom(
         id=oom.id,
         rank=oom.rank.rank,
@@ -142,7 +129,7 @@ def _oom(oom: Oom, aftermath: Aftermath | None) -> ReportedOom:
         at=oom.at,
         step=context.steps + 1,
         phase=context.phase,
-        line=msgspec.convert(context.line, ReportedLine, from_attributes=True) if context.line else None,
+        line=context.line,
         source="host" if context.kill == "oom_killer" else None if context.kill else context.source,
         first=aftermath is not None,
         ran_out_afterwards=sorted(aftermath.ran_out) if aftermath else [],
@@ -165,8 +152,8 @@ def _oom(oom: Oom, aftermath: Aftermath | None) -> ReportedOom:
         gpu_bytes=sum(sizes.values()) if sizes else None,
         breakdown=sizes,
         largest_free_bytes=context.largest_free_bytes,
-        tensor_groups=msgspec.convert(tensor_groups, list[ReportedTensorGroup], from_attributes=True),
-        others=msgspec.convert(context.others, list[ReportedProcess], from_attributes=True),
+        tensor_groups=list(context.tensors.groups) if context.tensors else [],
+        others=list(context.others),
         settings=_settings([context.latest_breakdown] if context.latest_breakdown else []),
         snapshot=context.snapshot,
     )

@@ -10,10 +10,13 @@ from aiohttp.typedefs import Middleware
 from isal import isal_zlib
 from prometheus_client import generate_latest
 
+from rankmem_collector.history.service import History
 from rankmem_collector.metrics.health import Health
 from rankmem_collector.metrics.scrape import blocks
 from rankmem_collector.metrics.text import families
 from rankmem_collector.state.fleet import Fleet
+from rankmem_collector.web.api import HEADERS, Api
+from rankmem_collector.web.one_file import live_page, policy
 from rankmem_proto.credentials import Tls
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,10 +24,14 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 aiohttp.set_zlib_backend(isal_zlib)  # zlib would take half of a large scrape's time
 
 
-def application(fleet: Fleet, worst_ranks: int | None, health: Health, guard: Middleware) -> web.Application:
+def application(fleet: Fleet, history: History, health: Health, guard: Middleware) -> web.Application:
+    async def page(request: web.Request) -> web.Response:
+        headers = {**HEADERS, "Content-Security-Policy": f"{policy(live=True)}; frame-ancestors 'none'"}
+        return web.Response(text=live_page(), content_type="text/html", headers=headers)
+
     async def metrics(request: web.Request) -> web.StreamResponse:
         gathered = []
-        for block in blocks(fleet, worst_ranks):
+        for block in blocks(fleet, fleet.budget.limits.worst_ranks):
             gathered.append(block)
             await asyncio.sleep(0)  # reports come first
         response = web.StreamResponse(headers={"Content-Type": TEXT_FORMAT})
@@ -37,7 +44,8 @@ def application(fleet: Fleet, worst_ranks: int | None, health: Health, guard: Mi
     async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    app = web.Application(middlewares=[guard])
+    app, api = web.Application(middlewares=[guard]), Api(fleet, history)
+    app.add_routes([web.get("/", page), web.get("/api/jobs", api.jobs), web.get("/api/job", api.job)])
     app.add_routes([web.get("/metrics", metrics), web.get("/healthz", healthy)])
     return app
 

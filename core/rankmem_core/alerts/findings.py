@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rankmem_core.alerts.skew import stands_out
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.oom.context import LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES
 from rankmem_core.oom.shrinking import BIND_EACH_RANK
+from rankmem_core.processes import LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES
 from rankmem_core.wording import MIB, count, size
 
 NEAR_FULL_SHARE = 0.90

@@ -6,6 +6,8 @@ Nothing changes a sample, but the classes are not frozen, because a frozen datac
 from dataclasses import dataclass
 from enum import Enum
 
+from rankmem_core.processes import OtherProcess
+
 
 class Source(Enum):
     """Where a rank's samples come from."""
@@ -46,17 +48,6 @@ class AllocatorSample:
 
 
 @dataclass(slots=True)
-class Neighbour:
-    """A process outside the job that holds memory on one of its cards."""
-
-    pid: int
-    user: str
-    command: str
-    used_bytes: int
-    foreign_pid: bool = False  # machine.proto describes it
-
-
-@dataclass(slots=True)
 class CardSample:
     """One rank on one card at one moment."""
 
@@ -71,7 +62,7 @@ class CardSample:
     stray_bytes: int | None = None
     other_bytes: int | None = None
     sibling_bytes: int | None = None
-    neighbours: tuple[Neighbour, ...] = ()
+    neighbours: tuple[OtherProcess, ...] = ()  # those outside the job
     unmapped_bytes: int = 0  # reserved by torch but unmapped, as when vLLM sleeps; `allocator` leaves it out
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from rankmem_core.oom import memory_model
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import OomContext, name_largest, used_by
+from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.savings import savings
 from rankmem_core.oom.shrinking import describe, expand_segments, free_stray_contexts, shrink_job
+from rankmem_core.processes import name_largest, used_by
 from rankmem_core.wording import size
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from rankmem_core.wording import count
 
 Technique = Literal[
@@ -17,9 +19,8 @@ Technique = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class TensorGroup:
-    """Tensors of one shape and type that are no part of the model."""
+class TensorGroup(Struct, frozen=True):
+    """Tensors of one shape and type that are no part of the model. Each field's name is a key in the report."""
 
     count: int
     size_bytes: int
@@ -49,8 +50,9 @@ class DeviceBreakdown:
         return {**shares, "activations_bytes": rest_bytes}
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """Each field's name is a key in the report, which leaves out what is not known."""
+
     zero_stage: int | None = None
     offload_optimizer: str | None = None
     offload_parameters: str | None = None
@@ -65,6 +67,7 @@ class Settings:
     optimizer: str | None = None
     sharded_optimizer: bool | None = None
     allocator: str | None = None
+    trainable_share: float | None = None  # of the parameters
 
     @property
     def in_use(self) -> frozenset[Technique]:
@@ -81,6 +84,9 @@ class Settings:
         return frozenset(technique for technique, sign in signs.items() if sign)
 
 
+NO_SETTINGS = Settings()
+
+
 @dataclass(frozen=True)
 class Breakdown:
     steps: int = 0
@@ -88,7 +94,7 @@ class Breakdown:
     parameters: int = 0
     trainable_parameters: int = 0
     waiting_weights_bytes: int = 0
-    settings: Settings = Settings()
+    settings: Settings = NO_SETTINGS
 
     @property
     def trainable_share(self) -> float | None:

@@ -2,7 +2,8 @@
 
 from rankmem_core.oom import memory_model
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import OomContext, used_by
+from rankmem_core.oom.context import OomContext
+from rankmem_core.processes import used_by
 from rankmem_core.wording import MIB
 
 ROUNDING_BYTES = 32 * MIB  # printed figures are rounded, and so are the allocator's segments

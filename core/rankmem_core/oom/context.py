@@ -3,39 +3,23 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
+
 from rankmem_core.forecast.samples import HostSample
 from rankmem_core.forecast.trend import Trend
 from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, Technique
-from rankmem_core.wording import GIB, MIB, size
-
-LARGEST_CONTEXT_BYTES = 2 * GIB
-SMALLEST_CONTEXT_BYTES = 50 * MIB
+from rankmem_core.processes import LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES, OtherProcess, Role, used_by
 
 Kill = Literal["oom_killer", "unexplained"]
 Phase = Literal["loading", "forward", "backward", "optimizer", "evaluation", "generation"]
-Role = Literal["stray", "sibling", "neighbour"]  # the job's idle CUDA context, its other rank, or no part of it
 
 
-@dataclass(frozen=True)
-class CodeLine:
+class CodeLine(Struct, frozen=True):
+    """Part of the report, so each field's name is a JSON key."""
+
     file: str
     number: int
     function: str
-
-
-@dataclass(frozen=True)
-class OtherProcess:
-    pid: int
-    used_bytes: int | None
-    role: Role | None = None  # only an agent knows this and what follows
-    user: str | None = None
-    command: str | None = None
-    foreign_pid: bool = False
-
-    def describe(self) -> str:
-        owner = "a rank of this job" if self.role == "sibling" else self.user
-        facts = ", ".join(filter(None, (owner, self.command, size(self.used_bytes) if self.used_bytes else None)))
-        return name_process(self.pid, self.foreign_pid) + (f" ({facts})" if facts else "")
 
 
 @dataclass(frozen=True)
@@ -165,22 +149,6 @@ class OomContext:
 
     def could_add(self, technique: Technique) -> bool:
         return not self.uses(technique) and technique not in self.unavailable
-
-
-def used_by(processes: tuple[OtherProcess, ...]) -> int:
-    return sum(process.used_bytes or 0 for process in processes)
-
-
-def name_largest(processes: tuple[OtherProcess, ...], most: int = 3) -> str:
-    names = [process.describe() for process in sorted(processes, key=lambda process: -(process.used_bytes or 0))]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def name_process(pid: int, foreign_pid: bool) -> str:
-    """Inside a container, a PID of the host's may be that of some other process."""
-    if not foreign_pid:
-        return f"PID {pid}"
-    return f"host PID {pid}" if pid else "processes outside this container"
 
 
 def _remainder(whole: int | None, part: int | None) -> int | None:

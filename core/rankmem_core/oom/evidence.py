@@ -5,7 +5,8 @@ from functools import partial
 
 from rankmem_core.oom import memory_model
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import OomContext, name_largest, used_by
+from rankmem_core.oom.context import OomContext
+from rankmem_core.processes import name_largest, used_by
 from rankmem_core.wording import count, duration, size
 
 _WHAT_ROSE: dict[str, str] = {

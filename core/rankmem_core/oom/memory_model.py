@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from rankmem_core.oom.breakdown import TensorGroup, share_out
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import OomContext, used_by
+from rankmem_core.oom.context import OomContext
+from rankmem_core.processes import used_by
 from rankmem_core.wording import GIB
 
 ORDINARY_OVERHEAD_BYTES = GIB  # the driver's share and one CUDA context, which every job pays

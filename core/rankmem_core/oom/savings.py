@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from rankmem_core.oom import memory_model
 from rankmem_core.oom.breakdown import DeviceBreakdown
-from rankmem_core.oom.context import OomContext, used_by
+from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.memory_model import ModelSize
+from rankmem_core.processes import used_by
 from rankmem_core.wording import GIB
 
 WORTHWHILE_SHARE = 0.25  # of what is needed; a change that saves less is left out

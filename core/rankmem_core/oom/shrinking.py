@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from rankmem_core.oom import memory_model
-from rankmem_core.oom.context import OomContext, Phase, used_by
+from rankmem_core.oom.context import OomContext, Phase
 from rankmem_core.oom.savings import Saving, can_reuse_cache, savings
+from rankmem_core.processes import used_by
 from rankmem_core.wording import size, upper_first
 
 BIND_EACH_RANK = (

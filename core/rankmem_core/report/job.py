@@ -9,7 +9,10 @@ from typing import Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType, field
 
 from rankmem_core.alerts.hysteresis import Severity
+from rankmem_core.oom.breakdown import NO_SETTINGS, Settings, TensorGroup
+from rankmem_core.oom.context import CodeLine
 from rankmem_core.oom.log import Outcome as OomOutcome
+from rankmem_core.processes import OtherProcess
 from rankmem_core.report.hook_faults import HookFault
 
 # "ended": not every exit status is known. "unknown": its nodes or its collector fell silent. "lost": for minutes.
@@ -85,54 +88,6 @@ class ReportedAlert(Struct, kw_only=True):
     latest_summary: str = ""
 
 
-class ReportedSettings(Struct, frozen=True, omit_defaults=True):
-    """How the job is set up. What is not known is left out of the JSON."""
-
-    zero_stage: int | None = None
-    offload_optimizer: str | None = None
-    offload_parameters: str | None = None
-    micro_batch_size: int | None = None
-    accumulation_steps: int | None = None
-    fsdp: int | None = None
-    ddp: bool | None = None
-    gradient_checkpointing: bool | None = None
-    quantized: bool | None = None
-    weights_dtype: str | None = None
-    trainable_dtype: str | None = None
-    optimizer: str | None = None
-    sharded_optimizer: bool | None = None
-    allocator: str | None = None
-    trainable_share: float | None = None
-
-
-NO_SETTINGS = ReportedSettings()
-
-
-class ReportedLine(Struct):
-    file: str
-    number: int
-    function: str
-
-
-class ReportedTensorGroup(Struct):
-    count: int
-    size_bytes: int
-    shape: str
-    dtype: str
-    graph_nodes: int
-
-
-class ReportedProcess(Struct):
-    """Another process on the GPU."""
-
-    pid: int
-    used_bytes: int | None = None
-    role: str | None = None
-    user: str | None = None
-    command: str | None = None
-    foreign_pid: bool | None = None  # it is numbered in another PID namespace
-
-
 class ReportedOom(Struct, kw_only=True):
     id: str
     rank: int
@@ -143,7 +98,7 @@ class ReportedOom(Struct, kw_only=True):
     at: float
     step: int  # the one that failed, counted from 1
     phase: str | None = None
-    line: ReportedLine | None = None
+    line: CodeLine | None = None
     source: str | None = None
     first: bool = False  # to fail, in one attempt at the job
     ran_out_afterwards: list[int] = field(default_factory=list)
@@ -166,9 +121,9 @@ class ReportedOom(Struct, kw_only=True):
     gpu_bytes: int | None = field(default=None, name="card_bytes")
     breakdown: Sizes | None = field(default=None, name="account")
     largest_free_bytes: int | None = None
-    tensor_groups: list[ReportedTensorGroup] = field(default_factory=list, name="piles")
-    others: list[ReportedProcess] = field(default_factory=list)
-    settings: ReportedSettings = NO_SETTINGS
+    tensor_groups: list[TensorGroup] = field(default_factory=list, name="piles")
+    others: list[OtherProcess] = field(default_factory=list)
+    settings: Settings = NO_SETTINGS
     snapshot: str | None = None
 
 
@@ -222,7 +177,7 @@ class JobReport(Run, kw_only=True):
     alerts: list[ReportedAlert] = field(default_factory=list)
     ooms: list[ReportedOom] = field(default_factory=list)
     caught_ooms: int = 0  # more than `ooms` lists, if the job caught many
-    settings: ReportedSettings = NO_SETTINGS
+    settings: Settings = NO_SETTINGS
     timeline: list[ReportedTimeline] | UnsetType = UNSET
 
     @property

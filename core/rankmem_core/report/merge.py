@@ -9,9 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rankmem_core.alerts.hysteresis import HISTORY_LIMIT
+from rankmem_core.oom.breakdown import NO_SETTINGS
 from rankmem_core.oom.causes import Cause
 from rankmem_core.oom.log import KEPT_CAUGHT
-from rankmem_core.report.job import NO_SETTINGS, JobReport, ReportedAlert, ReportedOom, ReportedRank
+from rankmem_core.report.job import JobReport, ReportedAlert, ReportedOom, ReportedRank
 
 _JOB_FACTS = ("user", "account", "namespace", "program", "launcher", "world_size", "settings")
 # Fields of a rank: those that the probe sends seldom, and those that stay true when its process has gone.

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from rankmem_cli.agent_control import ask_agent
+from rankmem_client.client import ask_agent
 from rankmem_proto.v1.machine_pb2 import NvmlState
 from support.cards import holder, set_conditions
 from support.host import Host

@@ -17,9 +17,9 @@ from rankmem._reporter import EXIT_FALLBACK_SUFFIX
 from rankmem._transport import send_datagram
 from rankmem_agent.model.node import NodeModel
 from rankmem_agent.ranks import exit_fallback
-from rankmem_agent.ranks.exit_fallback import ExitFallback, listening, path_beside
+from rankmem_agent.ranks.exit_fallback import ExitFallback
 from rankmem_agent.ranks.quotas import Limits, Quotas
-from rankmem_agent.service import SOCKET_PATH_LIMIT, claim_socket
+from rankmem_agent.ranks.sockets import SOCKET_PATH_LIMIT, claim_socket, listening, path_beside
 from rankmem_proto.address import SetupError
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL
 from rankmem_proto.v1.observation_pb2 import Departure, Observation, RankEvent

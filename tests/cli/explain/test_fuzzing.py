@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from rankmem_cli.readers.explanation import explain_readings
 from rankmem_cli.readers.reading import read
 from rankmem_cli.views.explanation import as_json, as_text
-from rankmem_core.oom.context import OomContext, OtherProcess
+from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.diagnosis import diagnose
+from rankmem_core.processes import OtherProcess
 
 SPLINTERS = [
     *(b"\n", b"|", b",", b"0", b"N/A", b'"', b"\\", b"\x1b[", b"\x00", b"\xff", b"<", b"{", b"9" * 5000, b"\\ud800'"),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from rankmem_core.forecast.samples import CardSample, Neighbour, Source
+from rankmem_core.forecast.samples import CardSample, Source
+from rankmem_core.processes import OtherProcess
 from support.synthetic import CARD, GIB, MIB, Trainer, conditions, steady, track, watch
 
 
@@ -81,7 +82,7 @@ def test_a_steady_job_that_is_nearly_full_is_only_worth_knowing():
 
 @pytest.mark.parametrize(("peak_gib", "severity"), [(5, "info"), (12.5, "warning")])
 def test_a_neighbour_is_named_and_is_a_warning_when_it_leaves_the_rank_tight(peak_gib, severity):
-    neighbour = Neighbour(4321, "other-user", "python serve.py", 26 * GIB)
+    neighbour = OtherProcess(4321, 26 * GIB, "neighbour", "other-user", "python serve.py")
     shared = steady(int(peak_gib * GIB), capacity_bytes=13 * GIB, other_bytes=26 * GIB, neighbours=(neighbour,))
     alert = conditions([track(0, steady(int(peak_gib * GIB))), track(1, shared)])["ForeignProcess"]
     assert (alert.rank, alert.severity) == (1, severity)

@@ -4,8 +4,9 @@ import pytest
 
 from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, TensorGroup
 from rankmem_core.oom.causes import Cause
-from rankmem_core.oom.context import History, OomContext, OtherProcess
+from rankmem_core.oom.context import History, OomContext
 from rankmem_core.oom.diagnosis import RULES, diagnose
+from rankmem_core.processes import OtherProcess
 from rankmem_core.wording import GIB
 
 

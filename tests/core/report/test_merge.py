@@ -2,7 +2,8 @@
 
 import pytest
 
-from rankmem_core.report.job import JobReport, ReportedAlert, ReportedGpu, ReportedOom, ReportedRank, ReportedSettings
+from rankmem_core.oom.breakdown import Settings
+from rankmem_core.report.job import JobReport, ReportedAlert, ReportedGpu, ReportedOom, ReportedRank
 from rankmem_core.report.merge import merge, outdated
 from scenarios.replay import observations_of, replay
 from support.reports import from_json
@@ -49,7 +50,7 @@ def test_an_oom_that_is_sent_again_after_a_restart_keeps_its_explanation():
 
 def test_a_collector_that_hears_only_a_rank_s_exit_keeps_its_figures_but_not_its_forecast():
     before = ReportedRank(0, gpus=[ReportedGpu()], headroom_bytes=GIB, eta_seconds=60, risk_severity="critical")
-    settings = ReportedSettings(ddp=True)
+    settings = Settings(ddp=True)
     job = merge(JobReport(ranks=[ReportedRank(0)]), JobReport(ranks=[before], settings=settings))
     assert (job.ranks, job.settings) == ([ReportedRank(0, gpus=[ReportedGpu()], headroom_bytes=GIB)], settings)
 

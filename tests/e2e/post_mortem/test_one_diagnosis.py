@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from rankmem_cli.commands.explain import explain
 from rankmem_collector.state.fleet import Fleet
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.oom.context import OtherProcess
 from rankmem_core.oom.diagnosis import diagnose
+from rankmem_core.processes import OtherProcess
 from rankmem_core.wording import GIB
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL, NodeReport, OomEvent, RankCard, RankReport

@@ -7,7 +7,7 @@ from rankmem_core.alerts.hysteresis import Condition, Severity
 from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.forecast.samples import CardSample
 from rankmem_core.forecast.tracks import CardTrack, RankTrack
-from rankmem_core.oom.context import name_process
+from rankmem_core.processes import name_largest
 from rankmem_core.wording import count, size
 
 NAMED_NEIGHBOURS = 2
@@ -36,7 +36,7 @@ def foreign_process(job: JobContext) -> Iterator[Condition]:
     if losses:
         rank, card, lost_bytes, severity = losses[0]
         room = "" if card.headroom_bytes is None else f", which leaves it {size(card.headroom_bytes)}"
-        who = _describe_neighbours(card.latest)
+        who = name_largest(card.latest.neighbours, NAMED_NEIGHBOURS) or "another process"
         summary = f"{rank.describe(card)} loses {size(lost_bytes)} to {who}{room}{_more_ranks(losses)}."
         yield condition_for("ForeignProcess", severity, rank, card, summary, cause="other_process")
 
@@ -52,18 +52,6 @@ def _losses(job: JobContext, name: str, share: float, lost: Callable[[CardSample
     return sorted(
         losses, key=lambda loss: (loss.severity == "info", loss.rank.rank != job.named_rank(name), -loss.lost_bytes)
     )
-
-
-def _describe_neighbours(sample: CardSample) -> str:
-    largest = sorted(sample.neighbours, key=lambda neighbour: -neighbour.used_bytes)
-    names = [
-        name_process(each.pid, each.foreign_pid)
-        + f" ({', '.join(filter(None, (each.user, each.command, size(each.used_bytes))))})"
-        for each in largest[:NAMED_NEIGHBOURS]
-    ]
-    if len(largest) > NAMED_NEIGHBOURS:
-        names.append(count(len(largest) - NAMED_NEIGHBOURS, "more process", "more processes"))
-    return " and ".join(names) or "another process"
 
 
 def _more_ranks(losses: list[_Loss]) -> str:

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rankmem_agent.waiting import at_most
+from rankmem_client.waiting import at_most
 from support.waiting import run_to_its_end
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import baseline
 
-HERE = Path(__file__).resolve().parent
+PROTO = baseline.PROTO
+sys.path.insert(0, str(PROTO))  # the oldest runtime's environment has no rankmem
 
 
 def check_this_is_the_oldest_runtime() -> None:
-    floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (HERE.parent / "pyproject.toml").read_text()))
+    floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (PROTO.parent / "pyproject.toml").read_text()))
     for name in ("grpcio", "grpcio-health-checking", "protobuf"):
         if metadata.version(name) != floors[name]:
             sys.exit(f"pyproject.toml allows {name} {floors[name]}, but oldest.txt has {metadata.version(name)}")
@@ -26,14 +27,14 @@ def check_generated_code_is_current() -> None:
             sys.executable,
             "-m",
             "grpc_tools.protoc",
-            f"-I{HERE}",
+            f"-I{PROTO}",
             f"--python_out={folder}",
             f"--pyi_out={folder}",
         ]
-        subprocess.run([*protoc, *HERE.rglob("*.proto")], check=True)
+        subprocess.run([*protoc, *PROTO.rglob("*.proto")], check=True)
         fresh, kept = (
             {path.name: path.read_text() for path in Path(root).rglob("*_pb2.py*") if path.suffix != ".pyc"}
-            for root in (folder, HERE)
+            for root in (folder, PROTO)
         )
     if stale := sorted(name for name in {*fresh, *kept} if fresh.get(name) != kept.get(name)):
         sys.exit(f"out of date: {', '.join(stale)}; run `make proto`")

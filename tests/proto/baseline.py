@@ -15,12 +15,12 @@ from google.protobuf.descriptor_pb2 import (
     FileDescriptorProto,
 )
 
-HERE = Path(__file__).resolve().parent
-BASELINE = HERE / "baseline.txt"
+BASELINE = Path(__file__).resolve().with_name("baseline.txt")
+PROTO = BASELINE.parents[2] / "proto"
 
 
 def current_files() -> list[FileDescriptorProto]:
-    names = (".".join(path.relative_to(HERE).with_suffix("").parts) for path in sorted(HERE.rglob("*_pb2.py")))
+    names = (".".join(path.relative_to(PROTO).with_suffix("").parts) for path in sorted(PROTO.rglob("*_pb2.py")))
     return [FileDescriptorProto.FromString(importlib.import_module(name).DESCRIPTOR.serialized_pb) for name in names]
 
 
