@@ -9,7 +9,7 @@ PROTOS := $(wildcard proto/rankmem_proto/v1/*.proto)
 demo: .venv/.installed ## Play recorded jobs through the real services. Needs no GPU, torch or compiler.
 	$(BIN)/rankmem demo
 
-demo-live: .venv/.installed-test ## Watch a live torch pipeline on eight simulated cards.
+demo-live: .venv/.installed-test ## Watch a live torch pipeline on eight simulated GPUs.
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/gpusim/gpusim rankmem run -- \
 		torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 8 tests/jobs/pipeline.py --steps 30
 
@@ -18,7 +18,7 @@ test: .venv/.installed-test .venv-oldest-torch/.installed
 	tests/install-kubernetes
 	$(BIN)/pytest -n 3 --dist loadgroup
 
-test-gpu: .venv/.installed-test .venv-oldest-torch/.installed ## The tests that run torch's CUDA build, on this machine's real cards.
+test-gpu: .venv/.installed-test .venv-oldest-torch/.installed ## The tests that run torch's CUDA build, on this machine's real GPUs.
 	tests/install-programs
 	$(BIN)/pytest -m gpu --real-gpu
 

@@ -110,8 +110,8 @@ def _live(stretch_seconds: float) -> Readings:
             while time.monotonic() < until:
                 number = next(numbers)
                 ranks = [Rank(host, job_id=f"job-{number}", rank=rank, world_size=2) for rank in range(2)]
-                for card, rank in enumerate(ranks):
-                    rank.hold(1024, card)
+                for gpu, rank in enumerate(ranks):
+                    rank.hold(1024, gpu)
                     rank.step(5)
                 time.sleep(min(10, stretch_seconds / 10))
                 figures = {

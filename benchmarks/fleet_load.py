@@ -11,8 +11,8 @@ from rankmem_proto.v1.rank_pb2 import Census, Parts, Settings
 
 GIB = 1 << 30
 RANKS_PER_NODE = 8
-CARD_BYTES, DRIVER_BYTES, CONTEXT_BYTES = 80 * GIB, 620 * MIB, 900 * MIB
-CAPACITY_BYTES = CARD_BYTES - DRIVER_BYTES - CONTEXT_BYTES
+GPU_BYTES, DRIVER_BYTES, CONTEXT_BYTES = 80 * GIB, 620 * MIB, 900 * MIB
+CAPACITY_BYTES = GPU_BYTES - DRIVER_BYTES - CONTEXT_BYTES
 STEPS_PER_SECOND = 3
 CENSUS_REPORTS = 60  # an agent repeats each rank's census once a minute
 
@@ -39,7 +39,7 @@ class Node:
         report.sequence += 1
         report.monotonic_seconds, report.at = seconds, time.time()
         report.host.available_bytes = 1500 * GIB + self._random.randrange(GIB)
-        for place, (rank, card) in enumerate(zip(report.ranks, report.cards.cards, strict=True)):
+        for place, (rank, gpu) in enumerate(zip(report.ranks, report.cards.cards, strict=True)):
             self._leaked_bytes[place] += self.leak_bytes.get(place, 0) * steps
             floor = 30 * GIB + self._leaked_bytes[place] + int(self._jitter_bytes * self._random.random())
             peak = min(CAPACITY_BYTES, floor + int(20 * GIB * (0.7 + 0.3 * self._random.random())))
@@ -47,8 +47,8 @@ class Node:
             if peak > allocator.peak_allocated_bytes:
                 allocator.new_peak_bytes = allocator.peak_allocated_bytes = peak
                 allocator.reserved_bytes = reserved = min(CAPACITY_BYTES, peak + 2 * GIB)
-                card.used_bytes = card.holders[0].used_bytes = rank.cards[0].process_bytes = reserved + CONTEXT_BYTES
-                card.free_bytes = CAPACITY_BYTES - reserved
+                gpu.used_bytes = gpu.holders[0].used_bytes = rank.cards[0].process_bytes = reserved + CONTEXT_BYTES
+                gpu.free_bytes = CAPACITY_BYTES - reserved
             else:
                 allocator.ClearField("new_peak_bytes")
             rank.steps = self._steps
@@ -76,7 +76,7 @@ class Node:
         event.card.CopyFrom(self.report.cards.cards[place])
         oom = event.oom
         oom.id, oom.at, oom.steps, oom.escaped, oom.device = uuid.uuid4().hex, time.time(), self._steps, True, place
-        oom.requested_bytes, oom.total_bytes, oom.free_bytes = 40 * GIB, CARD_BYTES - DRIVER_BYTES, 20 * GIB
+        oom.requested_bytes, oom.total_bytes, oom.free_bytes = 40 * GIB, GPU_BYTES - DRIVER_BYTES, 20 * GIB
         oom.allocated_bytes, oom.reserved_bytes = 50 * GIB, 52 * GIB
 
     def end(self) -> None:
@@ -86,9 +86,9 @@ class Node:
     def _add_rank(self, place: int, job_id: str, number: int, world_size: int) -> None:
         gpu_uuid = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.report.node}/{place}')}"
         process_id, pid = f"1000-{4000 + place}-{self._random.getrandbits(64):016x}", 4000 + place
-        card = self.report.cards.cards.add(uuid=gpu_uuid, index=place, name="NVIDIA H100 80GB HBM3")
-        card.total_bytes, card.driver_bytes = CARD_BYTES, DRIVER_BYTES
-        holder = card.holders.add(pid=pid, role=machine_pb2.ROLE_RANK, process_id=process_id, job_id=job_id, uid=1000)
+        gpu = self.report.cards.cards.add(uuid=gpu_uuid, index=place, name="NVIDIA H100 80GB HBM3")
+        gpu.total_bytes, gpu.driver_bytes = GPU_BYTES, DRIVER_BYTES
+        holder = gpu.holders.add(pid=pid, role=machine_pb2.ROLE_RANK, process_id=process_id, job_id=job_id, uid=1000)
         holder.user, holder.command = "example-user", "python train.py"
         rank = self.report.ranks.add(uid=1000, user="example-user", pid=pid)
         rank.cgroup.limit_bytes = 2000 * GIB
@@ -109,7 +109,7 @@ class Node:
         allocator.device, allocator.gpu_uuid, allocator.device_total_bytes = (
             place,
             gpu_uuid[4:],
-            CARD_BYTES - DRIVER_BYTES,
+            GPU_BYTES - DRIVER_BYTES,
         )
         allocator.retries = allocator.ooms = 0
         allocator.step_end.stranded_bytes = allocator.low.stranded_bytes = 300 * MIB

@@ -16,7 +16,7 @@ MIB = 1 << 20
 
 @contextlib.contextmanager
 def simulated_host(mib: int = 40960) -> Iterator[Host]:
-    """Eight simulated cards. The code has its bytecode, as it does once installed."""
+    """Eight simulated GPUs. The code has its bytecode, as it does once installed."""
     for folder in PACKAGE_FOLDERS:
         compileall.compile_dir(ROOT / folder, quiet=2)
     with contextlib.closing(Host("benchmark", real_gpu=False, mib=mib)) as host:

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--real-gpu", action="store_true", help="use this machine's cards instead of gpusim")
+    parser.addoption("--real-gpu", action="store_true", help="use this machine's GPUs instead of gpusim")
     parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/e2e/golden")
 
 
@@ -54,7 +54,7 @@ def hosts(request):
 
 @pytest.fixture
 def host(hosts):
-    """A host with eight 40 GiB cards."""
+    """A host with eight 40 GiB GPUs."""
     return hosts()
 
 

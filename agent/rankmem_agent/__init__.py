@@ -1,1 +1,1 @@
-"""The node daemon: joins ranks, cards and processes, and reports them to a collector."""
+"""The node daemon: joins ranks, GPUs and processes, and reports them to a collector."""

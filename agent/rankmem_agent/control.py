@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.host.procfs import in_host_pid_namespace
 from rankmem_agent.ranks import peers
 from rankmem_agent.ranks.service import RankService
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 LISTED_FAULTS = 32
 
 
-def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHandler:
+def control_service(gpus: GpuSource, ranks: RankService) -> grpc.GenericRpcHandler:
     version = metadata.version("rankmem")  # read now, since an upgrade replaces the files under a running agent
 
     async def inspect(request: ControlRequest, context: Any) -> AgentStatus:
@@ -29,7 +29,7 @@ def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHan
         uid = peers.uid_of(peer)
         return AgentStatus(
             version=version,
-            cards=cards.summary(),
+            cards=gpus.summary(),
             caller_pid=peer.pid or None,
             in_host_pid_namespace=in_host_pid_namespace(),
             probes=None if uid is None else _probes(ranks.connected(None if uid == 0 else uid)),
@@ -37,14 +37,14 @@ def control_service(cards: CardSource, ranks: RankService) -> grpc.GenericRpcHan
 
     async def pause(request: ControlRequest, context: Any) -> AgentStatus:
         log.info("paused by %s", await _administrator(context))
-        if not await cards.pause():
-            reason = "the agent is paused, but its reader of NVML is blocked in the driver and still holds the cards"
+        if not await gpus.pause():
+            reason = "the agent is paused, but its reader of NVML is blocked in the driver and still holds the GPUs"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
         return await inspect(request, context)
 
     async def resume(request: ControlRequest, context: Any) -> AgentStatus:
         log.info("resumed by %s", await _administrator(context))
-        await cards.resume()
+        await gpus.resume()
         return await inspect(request, context)
 
     return rpc.handlers(rpc.CONTROL_SERVICE, Pause=pause, Resume=resume, Inspect=inspect)

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.host.reader import HostSource
 from rankmem_agent.ranks.service import RankService
 from rankmem_client.waiting import set_within
@@ -15,7 +15,7 @@ LEAST_GAP_SECONDS = 0.02  # between cycles, however many OOMs a job catches
 
 
 async def observe(
-    ranks: RankService, cards: CardSource, host: HostSource, interval_seconds: float
+    ranks: RankService, gpus: GpuSource, host: HostSource, interval_seconds: float
 ) -> AsyncIterator[Observation]:
     due, of_host = time.monotonic(), Observation()
     while True:
@@ -23,12 +23,12 @@ async def observe(
         before_cards = await ranks.poll()
         # Whenever a rank comes, goes or fails, nothing is carried over from an earlier look.
         eventful = not all(event.message.HasField("sample") for event in before_cards)
-        observation = Observation(before_cards=before_cards, cards=await cards.read(afresh=eventful))
+        observation = Observation(before_cards=before_cards, cards=await gpus.read(afresh=eventful))
         observation.monotonic_seconds, observation.at = time.monotonic(), time.time()
         # A rank whose reserved memory keeps moving can only be matched with NVML over a short span.
         observation.after_cards.extend(await ranks.poll(only_reserving=True))
         ranks.end_cycle()
-        pids = ranks.pids() | {holder.pid for card in observation.cards.cards for holder in card.holders}
+        pids = ranks.pids() | {holder.pid for gpu in observation.cards.cards for holder in gpu.holders}
         with contextlib.suppress(OSError):  # a flood of connections has taken every descriptor until the next cycle
             if eventful or host.needs_survey(pids):
                 await asyncio.to_thread(host.survey, pids)

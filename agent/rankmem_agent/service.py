@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rankmem_agent.control import control_service
-from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.host.cgroups import Cgroups
 from rankmem_agent.host.reader import HostSource
 from rankmem_agent.model.node import NodeModel
@@ -106,14 +106,14 @@ def _spool(data_dir: Path, node: str) -> Spool | None:
 @contextlib.asynccontextmanager
 async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator[AsyncIterator[Observation]]:
     """Opens the ranks' socket and NVML, and yields what they show."""
-    ranks, cards = RankService(), CardSource()
+    ranks, gpus = RankService(), GpuSource()
     uplink.on_risks = ranks.warn
     claim_socket(settings.socket_path)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(cards.close)
+        stack.push_async_callback(gpus.close)
         stack.callback(ranks.close)
         fallback = ExitFallback(stack.enter_context(listening(settings.socket_path, settings.fd_store)), ranks.quotas)
-        handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(cards, ranks)
+        handlers = ranks.handlers(), query_relay(uplink, ranks), control_service(gpus, ranks)
         server = await stack.enter_async_context(
             channels.serving(
                 *handlers,
@@ -125,18 +125,18 @@ async def live_sources(settings: AgentSettings, uplink: Uplink) -> AsyncIterator
         settings.socket_path.chmod(0o666)  # every user's ranks connect; the kernel says who each one is
         await server.start()
         host = HostSource(settings.node, Cgroups())
-        yield fallback.added_to(observe(ranks, cards, host, settings.interval_seconds))
+        yield fallback.added_to(observe(ranks, gpus, host, settings.interval_seconds))
 
 
 def _mode(report: NodeReport) -> str:
     probed = [rank for rank in report.ranks if not rank.unprobed]
     if not probed:
         ranks = "no probe is connected"
-    elif any(card.HasField("allocator") for rank in probed for card in rank.cards):
+    elif any(gpu.HasField("allocator") for rank in probed for gpu in rank.cards):
         ranks = "reporting the ranks' allocators and host memory"
     else:
-        ranks = "reporting the ranks' host memory; none has allocated on a card"
-    cards = report.cards
-    if cards.state == machine_pb2.NVML_STATE_OK:
-        return f"reporting {len(cards.cards)} cards and their processes{cards.error and f' ({cards.error})'}; {ranks}"
-    return f"no figures from NVML ({cards.error or 'it is starting'}); {ranks}"
+        ranks = "reporting the ranks' host memory; none has allocated on a GPU"
+    gpus = report.cards
+    if gpus.state == machine_pb2.NVML_STATE_OK:
+        return f"reporting {len(gpus.cards)} GPUs and their processes{gpus.error and f' ({gpus.error})'}; {ranks}"
+    return f"no figures from NVML ({gpus.error or 'it is starting'}); {ranks}"

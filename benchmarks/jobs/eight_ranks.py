@@ -1,4 +1,4 @@
-"""A rank on each of eight cards, training until it is killed. They are forked, so torch is loaded only once.
+"""A rank on each of eight GPUs, training until it is killed. They are forked, so torch is loaded only once.
 
 Once the file that the argument names exists, each step has a new length and gives the cache back, so that reserved
 memory never stands still.

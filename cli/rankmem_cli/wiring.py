@@ -29,5 +29,5 @@ async def wired(reports_to: "Wiring | CollectorSettings") -> AsyncIterator[Wirin
         return
     from rankmem_collector.service import running_collector  # an agent that only reports saves its memory
 
-    async with running_collector(reports_to) as own, own.private_door() as (target, trust):
+    async with running_collector(reports_to) as own, own.private_endpoint() as (target, trust):
         yield Wiring(target, trust, own)

@@ -17,7 +17,7 @@ OPEN_PATHS = {"/healthz"}
 _UNIT = re.compile(r"(?:^|(?<!\\)[,+])OU=([^,+]*)")  # in a subject as RFC 2253 writes it
 
 
-class Gate:
+class AccessControl:
     """Checks each client's token or certificate, and counts the refusals."""
 
     def __init__(self, trust: ServerTrust, health: Health) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from rankmem_collector.access import Gate
+from rankmem_collector.access import AccessControl
 from rankmem_collector.history.service import History
 from rankmem_collector.state import decode
 from rankmem_collector.state.fleet import Fleet
@@ -28,7 +28,7 @@ def find_jobs(fleet: Fleet, request: pb.JobsRequest) -> list[JobReport]:
     ]
 
 
-def query_service(fleet: Fleet, history: History, http_url: str, gate: Gate) -> grpc.GenericRpcHandler:
+def query_service(fleet: Fleet, history: History, http_url: str, access: AccessControl) -> grpc.GenericRpcHandler:
     async def describe(request: pb.DescribeRequest, context: Any) -> pb.Description:
         return pb.Description(version=metadata.version("rankmem"), http_url=http_url, at=time.time())
 
@@ -47,4 +47,4 @@ def query_service(fleet: Fleet, history: History, http_url: str, gate: Gate) -> 
         return pb.RecordReply(job=job, problem=problem)
 
     methods = {"Describe": describe, "ListJobs": list_jobs, "ListRecords": list_records, "GetRecord": get_record}
-    return rpc.handlers(rpc.QUERY_SERVICE, **{name: gate.for_readers(method) for name, method in methods.items()})
+    return rpc.handlers(rpc.QUERY_SERVICE, **{name: access.for_readers(method) for name, method in methods.items()})

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
-from rankmem_collector.access import Gate
+from rankmem_collector.access import AccessControl
 from rankmem_collector.alerting.push import pushing
 from rankmem_collector.alerting.settings import AlertSettings
 from rankmem_collector.history.service import History
@@ -48,7 +48,7 @@ class RunningCollector:
     http_url: str
 
     @contextlib.asynccontextmanager
-    async def private_door(self) -> AsyncIterator[tuple[str, ClientTrust]]:
+    async def private_endpoint(self) -> AsyncIterator[tuple[str, ClientTrust]]:
         """A way in for this process alone, whatever others have to show."""
         token = Tokens(secrets.token_hex(16))
         async with _grpc_side(self, ANY_LOCAL_PORT, ServerTrust(agent_tokens=token)) as target:
@@ -73,7 +73,7 @@ async def running_collector(settings: CollectorSettings) -> AsyncIterator[Runnin
             target = await stack.enter_async_context(_grpc_side(running, settings.listen, trust))
             running = replace(running, target=target)
 
-        app = application(fleet, history, health, Gate(trust, health).middleware(settings.http.host))
+        app = application(fleet, history, health, AccessControl(trust, health).middleware(settings.http.host))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -88,10 +88,10 @@ async def _grpc_side(collector: RunningCollector, listen: Address, trust: Server
     # grpcio says little when it cannot bind, so the address is tried first.
     with listening_socket(listen, beyond_loopback=trust.may_leave_loopback) as trial:
         host = trial.getsockname()[0]
-    gate, address = Gate(trust, collector.health), str(Address(host, listen.port))
+    access, address = AccessControl(trust, collector.health), str(Address(host, listen.port))
     async with channels.serving(
-        IngestService(collector.fleet, collector.health, gate).handlers(),
-        query_service(collector.fleet, collector.history, collector.http_url, gate),
+        IngestService(collector.fleet, collector.health, access).handlers(),
+        query_service(collector.fleet, collector.history, collector.http_url, access),
         message_limit_bytes=channels.REPORT_LIMIT_BYTES,
     ) as server:
         try:

@@ -74,7 +74,7 @@ def _jobs() -> list[Panel]:
         ),
         listing(
             "Memory held but unused",
-            "Cache beyond each job's peak, summed over its cards: they look full, and could take more work.",
+            "Cache beyond each job's peak, summed over its GPUs: they look full, and could take more work.",
             OWNER,
             [Column("unused", _owned(f"topk({ROWS}, {UNUSED})"), BYTES)],
             descending=True,
@@ -97,7 +97,7 @@ def _health() -> list[Panel]:
         ),
         graph(
             "Nodes by NVML state",
-            'Only "ok" nodes have figures for their cards. "absent" is a node with no NVIDIA driver.',
+            'Only "ok" nodes have figures for their GPUs. "absent" is a node with no NVIDIA driver.',
             {"{{state}}": "sum by (state) (max by (node, state) (rankmem_node_nvml_state))"},
             COUNT,
             width=8,

@@ -1,11 +1,11 @@
-"""Job: which rank runs out first, when, and what fills its card."""
+"""Job: which rank runs out first, when, and what fills its GPU."""
 
 from grafana.generator.page import UIDS, Panel, chosen, page, picker
 from grafana.generator.panels import BYTES, COUNT, SECONDS, SHARE, Column, bars, figure, graph, listing
 from grafana.generator.queries import ALERTS, ETA, HEADROOM, LINES, ROWS, highest, least, lowest
 
 JOB = chosen("job_id")
-ON_CARD = "rank, node, gpu_uuid"
+ON_GPU = "rank, node, gpu_uuid"
 RANK_LEGEND = "rank {{rank}}"
 
 
@@ -23,7 +23,7 @@ def _rank(name: str) -> str:
 
 
 def _now() -> list[Panel]:
-    tightest = f"bottomk({ROWS}, min by ({ON_CARD}, pp_stage) ({_rank('headroom_bytes')}))"
+    tightest = f"bottomk({ROWS}, min by ({ON_GPU}, pp_stage) ({_rank('headroom_bytes')}))"
     return [
         figure(
             "Least headroom",
@@ -48,12 +48,12 @@ def _now() -> list[Panel]:
         ),
         listing(
             "Tightest ranks",
-            f"Up to {ROWS} ranks, with the least headroom first. A rank on several cards has a row for each.",
+            f"Up to {ROWS} ranks, with the least headroom first. A rank on several GPUs has a row for each.",
             ["rank", "pp_stage", "node", "gpu_uuid"],
             [
                 Column("headroom", tightest, BYTES),
                 *(
-                    Column(heading, f"max by ({ON_CARD}, pp_stage) ({_rank(name)}) and {tightest}", BYTES)
+                    Column(heading, f"max by ({ON_GPU}, pp_stage) ({_rank(name)}) and {tightest}", BYTES)
                     for heading, name in {"peak": "recent_peak_bytes", "reserved": "reserved_bytes"}.items()
                 ),
             ],
@@ -92,7 +92,7 @@ def _ranks() -> list[Panel]:
             BYTES,
         ),
         graph(
-            "Held on the card",
+            "Held on the GPU",
             f"The {LINES} largest processes as nvidia-smi shows them, cache included. This needs no probe.",
             {RANK_LEGEND: highest(_rank("process_bytes"), "rank")},
             BYTES,
@@ -101,21 +101,21 @@ def _ranks() -> list[Panel]:
 
 
 def _owners() -> list[Panel]:
-    tightest = least(_rank("headroom_bytes"), ON_CARD, 1)
+    tightest = least(_rank("headroom_bytes"), ON_GPU, 1)
 
     def of_rank(name: str) -> str:
-        return f"max({_rank(f'{name}_bytes')} and on ({ON_CARD}) {tightest})"
+        return f"max({_rank(f'{name}_bytes')} and on ({ON_GPU}) {tightest})"
 
-    def of_card(name: str) -> str:
-        # The second test ends the stack with the job, rather than going on to show the card's next user.
-        held = f"{_rank('headroom_bytes')} and on ({ON_CARD}) {tightest}"
+    def of_gpu(name: str) -> str:
+        # The second test ends the stack with the job, rather than going on to show the GPU's next user.
+        held = f"{_rank('headroom_bytes')} and on ({ON_GPU}) {tightest}"
         return f"max(rankmem_gpu_{name}_bytes and on (node, gpu_uuid) ({held}))"
 
     known = " - ".join(of_rank(name) for name in ("process", "stray", "other"))
     return [
         graph(
-            "Every byte of the tightest card",
-            "The card with the least headroom in the time range, from tensors up to free memory. "
+            "Every byte of the tightest GPU",
+            "The GPU with the least headroom in the time range, from tensors up to free memory. "
             '"rest" is the job\'s other ranks on it, and what NVML cannot attribute.',
             {
                 "allocated": of_rank("allocated"),
@@ -123,9 +123,9 @@ def _owners() -> list[Panel]:
                 "non-torch": of_rank("non_torch"),
                 "stray contexts": of_rank("stray"),
                 "other processes": of_rank("other"),
-                "rest": f"clamp_min({of_card('used')} - {known}, 0)",
-                "driver": of_card("driver"),
-                "free": of_card("free"),
+                "rest": f"clamp_min({of_gpu('used')} - {known}, 0)",
+                "driver": of_gpu("driver"),
+                "free": of_gpu("free"),
             },
             BYTES,
             stacked=True,

@@ -1,25 +1,25 @@
-"""Node: each card, and who holds it."""
+"""Node: each GPU, and who holds it."""
 
 from grafana.generator.page import UIDS, Panel, chosen, page, picker
 from grafana.generator.panels import BYTES, COUNT, SECONDS, Column, bars, figure, graph, listing
 from grafana.generator.queries import JOB_INFO, SAMPLE_AGE
 
 NODE = chosen("node")
-CARDS = f"max by (gpu_uuid, gpu_index, model) (rankmem_gpu_info{{{NODE}}})"
+GPUS = f"max by (gpu_uuid, gpu_index, model) (rankmem_gpu_info{{{NODE}}})"
 
 
 def build() -> str:
-    rows = {"Now": _now(), "Cards": _cards()}
+    rows = {"Now": _now(), "GPUs": _gpus()}
     return page("Node", UIDS["node"], rows, variable=picker("node", "Node", SAMPLE_AGE), alerts=NODE)
 
 
-def _by_card(metric: str, matcher: str = "") -> str:
+def _by_gpu(metric: str, matcher: str = "") -> str:
     folded = f"max by (gpu_uuid) (rankmem_gpu_{metric}{{{NODE}{matcher}}})"
-    return f"{folded} * on (gpu_uuid) group_left (gpu_index, model) {CARDS}"
+    return f"{folded} * on (gpu_uuid) group_left (gpu_index, model) {GPUS}"
 
 
 def _held_by(holder: str) -> str:
-    return _by_card("held_bytes", f', holder="{holder}"')
+    return _by_gpu("held_bytes", f', holder="{holder}"')
 
 
 def _now() -> list[Panel]:
@@ -31,7 +31,7 @@ def _now() -> list[Panel]:
             SECONDS,
             empty="never",
         ),
-        figure("Cards", "Cards that NVML can read. Fewer than the node has means a fault.", f"count({CARDS})", COUNT),
+        figure("GPUs", "GPUs that NVML can read. Fewer than the node has means a fault.", f"count({GPUS})", COUNT),
         figure(
             "Probes",
             "Processes that report their allocator. The others are seen through NVML alone.",
@@ -48,47 +48,47 @@ def _now() -> list[Panel]:
     ]
 
 
-def _cards() -> list[Panel]:
+def _gpus() -> list[Panel]:
     def by_rank(fold: str, name: str) -> str:
         folded = f"{fold} by (job_id, rank, gpu_uuid) (rankmem_rank_{name}_bytes{{{NODE}}})"
-        return f"{folded} * on (gpu_uuid) group_left (gpu_index) {CARDS}"
+        return f"{folded} * on (gpu_uuid) group_left (gpu_index) {GPUS}"
 
     owned = f"{by_rank('max', 'process')} * on (job_id) group_left (user) {JOB_INFO}"
     return [
         bars(
-            "What fills each card",
-            "Memory by kind of holder. A stray context belongs to a rank that computes on another card.",
+            "What fills each GPU",
+            "Memory by kind of holder. A stray context belongs to a rank that computes on another GPU.",
             "gpu_index",
             {
                 "ranks": _held_by("rank"),
                 "stray contexts": _held_by("stray"),
                 "other processes": _held_by("other"),
-                "driver": _by_card("driver_bytes"),
-                "free": _by_card("free_bytes"),
+                "driver": _by_gpu("driver_bytes"),
+                "free": _by_gpu("free_bytes"),
             },
             empty="No figures from NVML",
         ),
         listing(
-            "Who holds each card",
-            "The ranks on each card, largest first. Headroom is known only for those with a probe.",
+            "Who holds each GPU",
+            "The ranks on each GPU, largest first. Headroom is known only for those with a probe.",
             ["gpu_index", "job_id", "user", "rank"],
             [Column("held", owned, BYTES), Column("headroom", by_rank("min", "headroom"), BYTES)],
             descending=True,
         ),
         graph(
             "Memory in use",
-            "Each card as nvidia-smi shows it. Full need not mean at risk, since torch keeps a cache: see headroom.",
-            {"GPU {{gpu_index}}": _by_card("used_bytes")},
+            "Each GPU as nvidia-smi shows it. Full need not mean at risk, since torch keeps a cache: see headroom.",
+            {"GPU {{gpu_index}}": _by_gpu("used_bytes")},
             BYTES,
         ),
         listing(
-            "Card by card",
-            "The node's cards, with the least free memory first.",
+            "GPU by GPU",
+            "The node's GPUs, with the least free memory first.",
             ["gpu_index", "model", "gpu_uuid"],
             [
-                Column("free", _by_card("free_bytes"), BYTES),
-                Column("total", _by_card("total_bytes"), BYTES),
-                Column("processes", _by_card("processes")),
+                Column("free", _by_gpu("free_bytes"), BYTES),
+                Column("total", _by_gpu("total_bytes"), BYTES),
+                Column("processes", _by_gpu("processes")),
             ],
         ),
     ]

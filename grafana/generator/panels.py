@@ -11,7 +11,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 BYTES, SECONDS, COUNT, SHARE, AGO = "bytes", "s", "none", "percentunit", "dateTimeFromNow"
-HEADINGS = {"job_id": "job", "pp_stage": "stage", "gpu_uuid": "card", "gpu_index": "GPU"}
+HEADINGS = {"job_id": "job", "pp_stage": "stage", "gpu_uuid": "UUID", "gpu_index": "GPU"}
 # An owner of memory has one colour on every dashboard.
 COLOURS = {
     "allocated": "blue",

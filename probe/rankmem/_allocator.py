@@ -17,7 +17,7 @@ TRIAL_SHARE = 0.9  # of a new peak; if less than this is still reserved, the cac
 
 
 class Window:
-    """One card's latest reading, and the extremes since the last sample."""
+    """One GPU's latest reading, and the extremes since the last sample."""
 
     def __init__(self, first: Reading) -> None:
         self.latest = first
@@ -55,27 +55,27 @@ class Window:
 
 
 class Allocators:
-    """The allocator on each card. Made on the job's thread as CUDA initialises, and makes no CUDA call later."""
+    """The allocator on each GPU. Made on the job's thread as CUDA initialises, and makes no CUDA call later."""
 
     has_custom_allocator = False  # a pluggable allocator may wait for the GIL while it holds torch's lock
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self.is_native = getattr(torch.cuda, "get_allocator_backend", lambda: "native")() == "native"
-        cards = [torch.cuda.get_device_properties(device) for device in range(torch._C._cuda_getDeviceCount())]
-        self.uuids = [str(getattr(card, "uuid", "")) for card in cards]
-        self.totals_bytes: list[int] = [card.total_memory for card in cards]
-        self.fractions: dict[int, float] = dict.fromkeys(range(len(cards)), _configured_fraction())
+        gpus = [torch.cuda.get_device_properties(device) for device in range(torch._C._cuda_getDeviceCount())]
+        self.uuids = [str(getattr(gpu, "uuid", "")) for gpu in gpus]
+        self.totals_bytes: list[int] = [gpu.total_memory for gpu in gpus]
+        self.fractions: dict[int, float] = dict.fromkeys(range(len(gpus)), _configured_fraction())
         self.windows: dict[int, Window] = {}
         self._unproven_steps = 0
         # Readings, with the model's size if taken at a step's end. A deque needs no lock, so the job never waits.
         self._from_job: deque[tuple[Reading, Mapping[int, int] | None]] = deque(maxlen=256)
         self._counters: Counters | None = None
         try:
-            self._counters = Counters(len(cards)) if self.is_native else None
+            self._counters = Counters(len(gpus)) if self.is_native else None
         except (OSError, LookupError):
             _faults.missing(HOOK, "its counters were not found in memory")
-        if hasattr(torch._C, "_cuda_getMemoryFraction"):  # attached late; only a card in use has a context to ask in
+        if hasattr(torch._C, "_cuda_getMemoryFraction"):  # attached late; only a GPU in use has a context to ask in
             for reading in self.read_all():
                 with torch.cuda.device(reading.device):  # some releases select the device, and leave it selected
                     self.fractions[reading.device] = torch._C._cuda_getMemoryFraction(reading.device)
@@ -89,7 +89,7 @@ class Allocators:
         return self._counters.read(device) if self._counters else None
 
     def read_all(self, devices: Iterable[int] = ()) -> list[Reading]:
-        """`read` for each card that has been used, among `devices` if any are given."""
+        """`read` for each GPU that has been used, among `devices` if any are given."""
         return [each for each in map(self.read, devices or range(len(self.uuids))) if each and _is_used(each)]
 
     def read_from_job(self) -> list[Reading]:
@@ -116,7 +116,7 @@ class Allocators:
         reading = self.read(device)
         if reading is None and self._counters is not None and self._counters.is_blank(device):
             reading = Reading(device, 0, 0, 0, 0, ooms=1)
-        if reading is not None and device not in self.windows:  # the card's very first allocation has failed
+        if reading is not None and device not in self.windows:  # the GPU's very first allocation has failed
             self.hand_over([reading])
         return reading
 
@@ -128,14 +128,14 @@ class Allocators:
         """Passes readings from the job's thread to the probe's. Only a step's end has `model_bytes`."""
         self._from_job.extend((reading, model_bytes) for reading in readings)
 
-    def fold(self, look_for_new_cards: bool) -> None:
-        """On the probe's thread: adds the job's readings, and a fresh one, to each card's window."""
+    def fold(self, look_for_new_gpus: bool) -> None:
+        """On the probe's thread: adds the job's readings, and a fresh one, to each GPU's window."""
         while self._from_job:
             reading, model_bytes = self._from_job.popleft()
             window = self._add(reading)
             if model_bytes is not None:
                 window.end_step(reading, model_bytes.get(reading.device))
-        for reading in self.read_all(() if look_for_new_cards else list(self.windows)):
+        for reading in self.read_all(() if look_for_new_gpus else list(self.windows)):
             self._add(reading)
 
     def mark_cudnn_trials(self) -> None:

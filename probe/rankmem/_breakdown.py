@@ -44,11 +44,11 @@ def of_heap(torch: Any, found: Found, steps: int) -> Breakdown:
     with torch._C.DisableTorchFunction():  # so that the job's __torch_function__ overrides do not run
         saved = _heap.saved_by_autograd(torch, found["tensor"])
         model = _Model(torch, found)
-        cards = model.claim_model(with_needs=True)
+        gpus = model.claim_model(with_needs=True)
         deadline = time.thread_time() + LOOSE_TENSORS_SECONDS
         loose = model.claim_loose(saved, deadline)
         groups = {device: group_tensors(loose[device], deadline + LOOSE_TENSORS_SECONDS) for device in loose}
-        return _filled(model.outline(), steps, cards, groups)
+        return _filled(model.outline(), steps, gpus, groups)
 
 
 def of_model(torch: Any, found: Found, steps: int) -> Breakdown:
@@ -67,17 +67,17 @@ def outline(torch: Any, found: Found) -> Breakdown:
 def at_step_end(torch: Any, found: Found, outline: Breakdown, steps: int, floors: Mapping[int, int]) -> Breakdown:
     """Fills in `outline`. `floors` are the bytes allocated now; what is not the model counts as other tensors."""
     with torch._C.DisableTorchFunction():
-        cards = _Model(torch, found).claim_model(with_needs=False)
+        gpus = _Model(torch, found).claim_model(with_needs=False)
     for device, floor_bytes in floors.items():
-        cards[device]["other_tensors"] = max(0, floor_bytes - _model_bytes(cards[device]))
-    return _filled(outline, steps, cards, {})
+        gpus[device]["other_tensors"] = max(0, floor_bytes - _model_bytes(gpus[device]))
+    return _filled(outline, steps, gpus, {})
 
 
 def model_bytes(torch: Any, found: Found) -> tuple[int, dict[int, int]]:
-    """The weights' total bytes, and for each card the bytes of weights, gradients and optimizer state."""
+    """The weights' total bytes, and for each GPU the bytes of weights, gradients and optimizer state."""
     with torch._C.DisableTorchFunction():
-        cards = _Model(torch, found).claim_model(with_needs=False)
-    return sum(sizes["weights"] for sizes in cards.values()), {each: _model_bytes(cards[each]) for each in cards}
+        gpus = _Model(torch, found).claim_model(with_needs=False)
+    return sum(sizes["weights"] for sizes in gpus.values()), {each: _model_bytes(gpus[each]) for each in gpus}
 
 
 def _model_bytes(sizes: Counter[str]) -> int:
@@ -85,7 +85,7 @@ def _model_bytes(sizes: Counter[str]) -> int:
 
 
 def _filled(
-    outline: Breakdown, steps: int, cards: Mapping[int, Counter[str]], groups: Mapping[int, tuple[TensorGroup, ...]]
+    outline: Breakdown, steps: int, gpus: Mapping[int, Counter[str]], groups: Mapping[int, tuple[TensorGroup, ...]]
 ) -> Breakdown:
     outlined = {each.device: each for each in outline.devices}
     devices = (
@@ -98,7 +98,7 @@ def _filled(
             step_scratch_bytes=sizes["step_scratch"],
             tensor_groups=groups.get(device, ()),
         )
-        for device, sizes in sorted(cards.items())
+        for device, sizes in sorted(gpus.items())
     )
     return outline._replace(steps=steps, devices=tuple(devices))
 
@@ -131,7 +131,7 @@ class _Model:
         return issubclass(type(tensor), self._torch.nn.Parameter) or bool(attributes(tensor).get("_is_param"))
 
     def claim_model(self, *, with_needs: bool) -> dict[int, Counter[str]]:
-        """Returns the bytes of each category on each card. `with_needs` adds what optimizers have yet to allocate."""
+        """Returns the bytes of each category on each GPU. `with_needs` adds what optimizers have yet to allocate."""
         storages, found = self._storages, self._found
         shards = [shard for shard, whole in zip(shards_of(self._parameters), self._parameters) if shard is not whole]
         storages.claim("weights", [self._parameters, shards])

@@ -34,7 +34,7 @@ _SOURCES = {
     "CUDA": r"(?:CUDA (?:driver )?error|HIP error|Triton Error \[CUDA\]): out of memory"
     r"|hipErrorOutOfMemory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",
 }
-# A full card gives these too, but so does a broken installation.
+# A full GPU gives these too, but so does a broken installation.
 _AMBIGUOUS_SOURCES = {"cuBLAS": r"CUBLAS_STATUS_NOT_INITIALIZED when calling `?cublasCreate"}
 _TEXT_LIMIT = 20_000
 

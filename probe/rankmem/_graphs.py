@@ -16,7 +16,7 @@ HOOK = "graphs"
 class _Capture(NamedTuple):
     graph: weakref.ref[Any]
     pool: Any
-    spare_bytes: Counter[int]  # on each card: the unallocated memory that the capture added to the pool
+    spare_bytes: Counter[int]  # on each GPU: the unallocated memory that the capture added to the pool
 
 
 class Graphs:

@@ -61,7 +61,7 @@ def family_job_id(process: Process) -> str:
 
 def cards_hidden(env: Mapping[str, str]) -> bool:
     visible = env.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:  # Slurm sets it for each job that it gives cards to
+    if visible is None:  # Slurm sets it for each job that it gives GPUs to
         return "SLURM_JOB_ID" in env or env.get("NVIDIA_VISIBLE_DEVICES") == "none"  # CDI sets "void" with GPUs too
     return not re.match(r"\s*(\d|GPU-|MIG-)", visible)
 

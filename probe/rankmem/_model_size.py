@@ -18,7 +18,7 @@ MOVE_BYTES = 32 << 20
 CHANGE_SHARE = 0.02
 PAUSE_PER_SECOND_SPENT = 200
 
-Sizes = Mapping[int, int]  # bytes on each card
+Sizes = Mapping[int, int]  # bytes on each GPU
 
 
 class _RateLimited:

@@ -73,7 +73,7 @@ class Models:
         return len(strays) > len(owned)
 
     def weights_bytes(self, torch: Any) -> Counter[int]:
-        """The weights on each card. Safe on the probe's thread: it holds one module at a time and reads no gradient."""
+        """The weights on each GPU. Safe on the probe's thread: it holds one module at a time and reads no gradient."""
         storages, seen = Storages(torch), set()
         sizes: Counter[int] = Counter()
         earlier, self._buffer_sizes = self._buffer_sizes, {}

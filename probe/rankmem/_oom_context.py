@@ -90,7 +90,7 @@ class OomContext:
         if sizes is None or sizes.device >= len(allocators.uuids):
             readings = allocators.read_all()
             in_use = {*allocators.windows.copy(), *(reading.device for reading in readings)}
-            # With no card in use, it is the CUDA context that did not fit.
+            # With no GPU in use, it is the CUDA context that did not fit.
             uuids = tuple(allocators.uuids[device] for device in in_use) or tuple(allocators.uuids)
             return {**context, "gpu_uuids": uuids, "reading": readings[0] if len(readings) == 1 else None}
         now = allocators.read_at_failure(sizes.device) or Reading(sizes.device, 0, 0, 0)

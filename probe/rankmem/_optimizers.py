@@ -1,4 +1,4 @@
-"""What optimizers hold on each card, and what they have yet to allocate."""
+"""What optimizers hold on each GPU, and what they have yet to allocate."""
 
 from __future__ import annotations
 
@@ -41,17 +41,17 @@ def count_needs(storages: Storages, optimizer: Any, masters: list[Any]) -> None:
     has_masters = any(id(master) in updated for master in masters)
     if has_masters:  # their framework shows the optimizer one group at a time
         updated = {id(master): (master, groups[0]) for master in masters}
-    scratch: Counter[tuple[int, int]] = Counter()  # by card and group, since one group is stepped at a time
+    scratch: Counter[tuple[int, int]] = Counter()  # by GPU and group, since one group is stepped at a time
     for tensor, group in updated.values():
         present_bytes = sum(map(bytes_of, storages.tensors_in(state.get(tensor))))
         for shard in storages.tensors_in(tensor):
             if shard.is_cuda:
-                card = storages.bytes_by_device[shard.get_device()]
-                card["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
+                gpu = storages.bytes_by_device[shard.get_device()]
+                gpu["missing_state"] += max(0, _state_copies(optimizer, group) * bytes_of(shard) - present_bytes)
                 # The gradients of one master at a time are copied to float32.
                 turn = shard.get_device(), id(tensor if has_masters else group)
                 scratch[turn] += bytes_of(shard) if has_masters or _steps_all_at_once(optimizer, group) else 0
-                card["step_scratch"] = max(card["step_scratch"], scratch[turn])
+                gpu["step_scratch"] = max(gpu["step_scratch"], scratch[turn])
 
 
 def _state_copies(optimizer: Any, group: dict[str, Any]) -> int:

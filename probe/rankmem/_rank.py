@@ -139,7 +139,7 @@ class Rank:
     def look(self) -> None:
         self._steps.only_counts = False
         if self.allocators is not None:
-            self.allocators.fold(look_for_new_cards=False)
+            self.allocators.fold(look_for_new_gpus=False)
         if not self.exit_hooks.has_begun:
             contained("oom", self.oom_context.ooms.look)()
 
@@ -148,7 +148,7 @@ class Rank:
         self.shared.check_hooks()
         if allocators is None:
             return _wire.sample(self._steps.count, None, faults=_faults.listed())
-        allocators.fold(look_for_new_cards=True)
+        allocators.fold(look_for_new_gpus=True)
         contained(_allocator.HOOK, allocators.mark_cudnn_trials)()
         before, now = self._sampled, self.progress()
         self._sampled, paused = now, now.steps == before.steps

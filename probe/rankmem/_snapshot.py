@@ -62,5 +62,5 @@ def _write(path: str, data: bytes) -> str:
 
 
 def _few_blocks(torch: Any) -> bool:
-    cards = map(torch._C._cuda_memoryStats, range(torch._C._cuda_getDeviceCount()))
-    return bool(sum(stats["allocation"]["all"]["current"] for stats in cards) <= BLOCKS_LIMIT)
+    gpus = map(torch._C._cuda_memoryStats, range(torch._C._cuda_getDeviceCount()))
+    return bool(sum(stats["allocation"]["all"]["current"] for stats in gpus) <= BLOCKS_LIMIT)

@@ -15,7 +15,7 @@ _PLAIN, _WRAPPER, _SEQUENCE, _DICT, _DATACLASS, _OTHER = range(6)
 
 
 class Shard(NamedTuple):
-    device: int  # -1: not on a card
+    device: int  # -1: not on a GPU
     size_bytes: int
     element_bytes: int
     dtype: Any

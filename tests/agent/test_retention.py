@@ -32,11 +32,11 @@ def life_of_a_job(number):
         ([RankEvent(process_id=name, departure=Departure(exit_status=1))], ()),
     ]
     for cycle, (events, pids) in enumerate(cycles, number * len(cycles)):
-        card = Card(uuid="GPU-0", free_bytes=cycle, holders=[Holder(pid=each, used_bytes=9) for each in pids])
+        gpu = Card(uuid="GPU-0", free_bytes=cycle, holders=[Holder(pid=each, used_bytes=9) for each in pids])
         yield Observation(
             monotonic_seconds=cycle * PROBE_GRACE_SECONDS,
             before_cards=events,
-            cards=Cards(state=NVML_STATE_OK, cards=[card]),
+            cards=Cards(state=NVML_STATE_OK, cards=[gpu]),
             processes=[HostProcess(pid=each, command="python", kill_counters=[name]) for each in pids],
             oom_kills={name: cycle},
         )

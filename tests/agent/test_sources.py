@@ -26,7 +26,7 @@ def test_with_no_nvml_it_reports_host_memory_and_then_the_allocator(bare_host):
     assert shown["pid"] == rank.pid
     assert 0.5 < shown["host_bytes"] / psutil.Process(rank.pid).memory_info().rss < 2
     assert shown["peak_allocated_bytes"] is None
-    agent.says("reporting the ranks' host memory; none has allocated on a card")
+    agent.says("reporting the ranks' host memory; none has allocated on a GPU")
 
     rank.hold(mib=100)
     [shown] = job_when(collector, lambda job: job["ranks"][0]["allocated_bytes"])["ranks"]
@@ -35,11 +35,11 @@ def test_with_no_nvml_it_reports_host_memory_and_then_the_allocator(bare_host):
     assert not collector.series("rankmem_gpu_total_bytes")
 
 
-def test_with_no_probe_it_reports_cards_and_processes(host):
+def test_with_no_probe_it_reports_gpus_and_processes(host):
     collector = host.collector()
     agent = host.agent(collector)
-    holding = holder(host, card=3, mib=2048, env={"RANKMEM_JOB_ID": "job"})
-    agent.says("reporting 8 cards and their processes; no probe is connected")
+    holding = holder(host, gpu=3, mib=2048, env={"RANKMEM_JOB_ID": "job"})
+    agent.says("reporting 8 GPUs and their processes; no probe is connected")
 
     [shown] = job_when(collector, bool)["ranks"]
     assert (shown["pid"], shown["probed"], shown["gpu_index"]) == (holding.pid, False, 3)

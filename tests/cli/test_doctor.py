@@ -51,11 +51,11 @@ def test_a_sound_node_passes_and_then_each_link_that_breaks_is_named(host):
     files = Certificates(host.folder / "pki")
     collector = host.collector(*files.mutual("collector"))
     agent = host.agent(collector, *files.mutual("agent"))
-    agent.says("reporting 8 cards")
+    agent.says("reporting 8 GPUs")
     found = doctor(host, "--collector", collector.target, *files.mutual("reader"))
     del found["pid-namespace"]  # a warning where the tests themselves run in a container
     assert {line.partition(":")[0] for text in found.values() for line in text.splitlines()} == {"ok"}
-    assert "the agent reads 8 cards" in found["nvml"]
+    assert "the agent reads 8 GPUs" in found["nvml"]
     assert f"torch {metadata.version('torch')}" in found["torch"]
     assert [len(found[check].splitlines()) for check in ("collector", "clock", "certificates")] == [2, 2, 3]
 
@@ -79,7 +79,7 @@ def test_a_sound_node_passes_and_then_each_link_that_breaks_is_named(host):
     [
         ("no-driver", "driver", "failed: the NVIDIA driver is not loaded; Install"),
         ("mismatch", "nvml", "version mismatch.; The library is not the loaded driver's"),
-        ("lost=2", "nvml", "failed: this command reads 7 cards, but not all: GPU 2: GPU is lost; Look for an Xid"),
+        ("lost=2", "nvml", "failed: this command reads 7 GPUs, but not all: GPU 2: GPU is lost; Look for an Xid"),
         ("hang", "nvml", "failed: this command gets no figures: a call into the driver has not returned"),
     ],
 )
@@ -140,7 +140,7 @@ def test_a_wrong_pynvml_module_is_named_and_the_agent_goes_on(host, source, word
     assert found["collector"].startswith("ok")
 
 
-def test_no_library_is_a_failure_only_where_there_is_a_card_or_a_driver(tmp_path):
+def test_no_library_is_a_failure_only_where_there_is_a_gpu_or_a_driver(tmp_path):
     def statuses():
         absent = machine_pb2.Cards(state=machine_pb2.NVML_STATE_ABSENT, error="NVML Shared Library Not Found")
         return [(each.status, each.detail) for each in driver.check(AgentStatus(cards=absent), tmp_path)]

@@ -14,7 +14,7 @@ from support.prometheus import Prometheus
 pytestmark = ONE_ROUND
 
 MIB = 1 << 20
-CARD_BYTES, DRIVER_BYTES, CONTEXT_BYTES = 40960 * MIB, 620 * MIB, 416 * MIB
+GPU_BYTES, DRIVER_BYTES, CONTEXT_BYTES = 40960 * MIB, 620 * MIB, 416 * MIB
 
 
 @pytest.fixture(params=[1, 2], ids=["one collector", "two replicas"])
@@ -64,7 +64,7 @@ def test_a_pipeline_shows_its_own_eight_stages_with_the_first_the_tightest(demo,
     assert sorted(stages) == list("01234567")
     assert min(stages.values(), key=lambda row: row["headroom"]) is stages["0"]
     assert view.figure("Least headroom") == stages["0"]["headroom"]
-    assert stages["0"]["peak"] + stages["0"]["headroom"] == CARD_BYTES - DRIVER_BYTES - CONTEXT_BYTES
+    assert stages["0"]["peak"] + stages["0"]["headroom"] == GPU_BYTES - DRIVER_BYTES - CONTEXT_BYTES
     peaks = [row["peak"] for row in stages.values()]
     assert view.figure("Imbalance") == pytest.approx(1 - min(peaks) / max(peaks), abs=0.02)
     assert [(row["alert"], row["rank"]) for row in view.rows("Firing alerts")] == [("StageImbalance", "0")]
@@ -81,8 +81,8 @@ def test_a_leak_shows_on_its_rank_and_still_shows_when_the_job_is_dead(demo):
 
     view = demo.view("job", "leak", "after the leak")
     headroom = view.lines("Headroom")
-    assert last(headroom["rank 1"]) < CARD_BYTES / 4 < last(headroom["rank 0"])
-    assert last(view.lines("Every byte of the tightest card")["allocated"]) > CARD_BYTES / 2
+    assert last(headroom["rank 1"]) < GPU_BYTES / 4 < last(headroom["rank 0"])
+    assert last(view.lines("Every byte of the tightest GPU")["allocated"]) > GPU_BYTES / 2
     assert {"OomRisk", "OutOfMemory"} <= {series.labels["alert"] for series in view.annotations()}
     assert "OutOfMemory" in {each.labels["alert"] for each in demo.view("node", "leak", "after the leak").annotations()}
 
@@ -95,25 +95,25 @@ def test_a_leak_shows_on_its_rank_and_still_shows_when_the_job_is_dead(demo):
         ("neighbour", "other processes", 26_000 * MIB),
     ],
 )
-def test_the_tightest_card_adds_up_and_shows_its_owner(demo, job, owner, least_bytes):
-    lines = demo.view("job", job, seconds=2).lines("Every byte of the tightest card")
+def test_the_tightest_gpu_adds_up_and_shows_its_owner(demo, job, owner, least_bytes):
+    lines = demo.view("job", job, seconds=2).lines("Every byte of the tightest GPU")
     parts = {name: last(line) for name, line in lines.items()}
     assert parts[owner] >= least_bytes
     assert (parts["driver"], parts["non-torch"], parts["rest"]) == (DRIVER_BYTES, CONTEXT_BYTES, 0)
-    assert sum(parts.values()) == CARD_BYTES
+    assert sum(parts.values()) == GPU_BYTES
 
 
-def test_a_node_shows_who_holds_each_card(demo):
+def test_a_node_shows_who_holds_each_gpu(demo):
     view = demo.view("node", "stray_context")
-    assert (view.figure("Cards"), view.figure("Probes")) == (8, 8)
-    cards = {row.pop("GPU"): row for row in view.rows("What fills each card")}
-    assert {index: sum(parts.values()) for index, parts in cards.items()} == dict.fromkeys("01234567", CARD_BYTES)
-    assert [parts["stray contexts"] for _, parts in sorted(cards.items())] == [7 * CONTEXT_BYTES, *[0] * 7]
-    holders = view.rows("Who holds each card")
+    assert (view.figure("GPUs"), view.figure("Probes")) == (8, 8)
+    gpus = {row.pop("GPU"): row for row in view.rows("What fills each GPU")}
+    assert {index: sum(parts.values()) for index, parts in gpus.items()} == dict.fromkeys("01234567", GPU_BYTES)
+    assert [parts["stray contexts"] for _, parts in sorted(gpus.items())] == [7 * CONTEXT_BYTES, *[0] * 7]
+    holders = view.rows("Who holds each GPU")
     assert sorted((row["GPU"], row["job"], row["rank"]) for row in holders) == [
         (n, "stray_context", n) for n in "01234567"
     ]
-    assert all(row["held"] == cards[row["GPU"]]["ranks"] for row in holders)
+    assert all(row["held"] == gpus[row["GPU"]]["ranks"] for row in holders)
 
 
 def test_the_fleet_counts_each_job_once(demo):

@@ -25,7 +25,7 @@ WHOLE_JOB = """
 def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
     require("promtool")
     nodes = [hosts(gpus=4), hosts(gpus=4)]
-    nodes[0].needs_cards(8)
+    nodes[0].needs_gpus(8)
     collector = nodes[0].collector()
     prometheus = Prometheus(nodes[0], collector.url)
     launch = [PYTHON, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
@@ -75,6 +75,6 @@ def test_prometheus_shows_one_job_of_eight_stages_until_it_ends(hosts):
     assert {rank["rank"]: rank["peak_allocated_bytes"] >> 20 for rank in report["ranks"]} == printed
 
     # Well short of the five minutes for which Prometheus would show a series that was not marked stale.
-    only_cards = 'count(rankmem_gpu_used_bytes) >= 8 unless count({job_id!=""})'
-    wait_for(lambda: prometheus.query(only_cards), "the job's series, records and alerts to go", seconds=90)
+    only_gpus = 'count(rankmem_gpu_used_bytes) >= 8 unless count({job_id!=""})'
+    wait_for(lambda: prometheus.query(only_gpus), "the job's series, records and alerts to go", seconds=90)
     assert [rule["lastError"] for rule in prometheus.rules() if rule["health"] != "ok"] == []

@@ -14,7 +14,7 @@ from support.waiting import wait_for
 
 @pytest.mark.gpu
 def test_a_leak_pages_before_the_job_dies_and_resolves_afterwards(host, webhook):
-    host.needs_cards(2)
+    host.needs_gpus(2)
     config = host.folder / "rankmem.toml"
     config.write_text('[labels]\ncluster = "test"\n[thresholds]\noom_fires_seconds = 5\nlapse_seconds = 8')
     collector = host.collector("--config", config, "--alertmanager", start_alertmanager(host, webhook))
@@ -72,7 +72,7 @@ def test_every_peer_is_told_though_one_is_down_and_the_owner_is_paged(bare_host,
 
 @pytest.mark.gpu
 def test_every_rank_hears_the_warning_and_all_save_at_the_same_step(host):
-    host.needs_cards(2)
+    host.needs_gpus(2)
     result, (job,) = host.watch(*torchrun(2), PROGRAMS / "checkpoint_on_risk.py")
     assert result.returncode == 0, result.stderr
     first, second = result.stdout.splitlines()

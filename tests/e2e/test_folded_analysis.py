@@ -35,8 +35,8 @@ class OneRank:
         return next(self.fleet.jobs())
 
     @property
-    def card(self):
-        return self.job.roster.latest()[0].track.cards["g"]
+    def gpu(self):
+        return self.job.ranks.latest()[0].track.cards["g"]
 
 
 def slow_steps(step_seconds, seconds, growth_bytes=0, **fleet):

@@ -87,7 +87,7 @@ def test_what_waited_out_an_outage_comes_folded_and_no_peak_is_lost(with_large_f
         await large.finish()
         assert large.reports < 0.15 * 3 * 420
         peaks = [rank.cards[0].allocator.peak_allocated_bytes for node in large.nodes for rank in node.report.ranks]
-        assert [each.track.tightest.recent_peak_bytes for each in large.job.roster.latest()] == peaks
+        assert [each.track.tightest.recent_peak_bytes for each in large.job.ranks.latest()] == peaks
         assert not large.job.alerts.history
 
     with_large_fleet(test, collector_is_up=False)

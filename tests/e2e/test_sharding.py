@@ -51,18 +51,18 @@ def test_jobs_are_spread_evenly_and_alike_in_every_release():
 def node_report(jobs=JOBS, **of_each):
     ranks = [
         RankReport(
-            identity=Identity(process_id=f"p{card}", job_id=job),
+            identity=Identity(process_id=f"p{gpu}", job_id=job),
             steps=1,
-            cards=[RankCard(gpu_uuid=f"GPU-{card}", allocator=Allocator(allocated_bytes=1))],
+            cards=[RankCard(gpu_uuid=f"GPU-{gpu}", allocator=Allocator(allocated_bytes=1))],
             **of_each,
         )
-        for card, job in enumerate(jobs)
+        for gpu, job in enumerate(jobs)
     ]
-    cards = [Card(uuid=f"GPU-{card}", total_bytes=9, holders=[Holder(pid=1)]) for card in range(len(jobs))]
-    return NodeReport(node="node", cards=Cards(state=NVML_STATE_OK, cards=cards), ranks=ranks)
+    gpus = [Card(uuid=f"GPU-{gpu}", total_bytes=9, holders=[Holder(pid=1)]) for gpu in range(len(jobs))]
+    return NodeReport(node="node", cards=Cards(state=NVML_STATE_OK, cards=gpus), ranks=ranks)
 
 
-def test_a_job_comes_with_the_whole_state_of_its_cards():
+def test_a_job_comes_with_the_whole_state_of_its_gpus():
     report, collectors = node_report(), frozenset("abcd")
     for key in collectors:
         part = sharding.share(report, key, collectors)

@@ -66,7 +66,7 @@ def test_an_oom_on_the_very_first_allocation_is_seen(collector, fates):
     assert (oom["fatal"], oom["requested_bytes"], oom["allocated_bytes"]) == (True, 1 << 42, 0)
 
 
-def test_a_job_with_no_cuda_shows_its_rank_and_host_memory_and_stays_off_the_cards(collector, fates):
+def test_a_job_with_no_cuda_shows_its_rank_and_host_memory_and_stays_off_the_gpus(collector, fates):
     fates.begin_and_pause("no_cuda")
     [rank] = job_when(collector, lambda job: job["ranks"][0]["host_bytes"], "no_cuda")["ranks"]
     fates.go_on()
@@ -74,16 +74,16 @@ def test_a_job_with_no_cuda_shows_its_rank_and_host_memory_and_stays_off_the_car
     assert fates.status("no_cuda") == 0
 
 
-def test_each_card_of_one_process_is_reported(host, collector, fates):
-    host.needs_cards(2)
+def test_each_gpu_of_one_process_is_reported(host, collector, fates):
+    host.needs_gpus(2)
     fates.begin_and_pause("two_cards")
 
     def is_joined(job):
-        return sum(bool(card["non_torch_bytes"]) for card in job["ranks"][0]["cards"]) == 2
+        return sum(bool(gpu["non_torch_bytes"]) for gpu in job["ranks"][0]["cards"]) == 2
 
     [rank] = job_when(collector, is_joined, "two_cards")["ranks"]
     fates.go_on()
-    held = {card["allocated_bytes"] // MIB: card["gpu_uuid"] for card in rank["cards"]}
+    held = {gpu["allocated_bytes"] // MIB: gpu["gpu_uuid"] for gpu in rank["cards"]}
     assert sorted(held) == [300, 700]
     assert held[300] != held[700] == rank["gpu_uuid"]
 

@@ -140,7 +140,7 @@ def test_whose_rank_is_believed(variables, group, expected):
         ({"SLURM_JOB_ID": "1"}, True),
     ],
 )
-def test_cards_hidden(env, hidden):
+def test_gpus_hidden(env, hidden):
     assert cards_hidden(env) is hidden
 
 

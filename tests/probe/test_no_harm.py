@@ -26,7 +26,7 @@ def footprint(host, env, once_trained=lambda: None):
 
 
 def test_a_watched_job_differs_from_a_bare_one_by_one_thread_and_the_probes_modules(host):
-    host.needs_cards(2)
+    host.needs_gpus(2)
     bare = footprint(host, {})
     collector = host.collector()
     host.agent(collector)

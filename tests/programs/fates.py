@@ -16,8 +16,8 @@ from rankmem import _reporter
 MIB = 1 << 20
 
 
-def ballast(mib, card=0):
-    return torch.empty(mib * MIB, dtype=torch.uint8, device=f"cuda:{card}")
+def ballast(mib, gpu=0):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device=f"cuda:{gpu}")
 
 
 def step():
@@ -108,7 +108,7 @@ def no_cuda():
 
 
 def two_cards():
-    kept = ballast(300, card=0), ballast(700, card=1)
+    kept = ballast(300, gpu=0), ballast(700, gpu=1)
     step()
     pause()
     return kept

@@ -1,4 +1,4 @@
-"""Trains on its last card, and prints as JSON all that a probe might disturb."""
+"""Trains on its last GPU, and prints as JSON all that a probe might disturb."""
 
 import gc
 import hashlib
@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 
 def held():
-    """The bytes that NVML counts for this process on each card."""
+    """The bytes that NVML counts for this process on each GPU."""
     handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     listed = map(pynvml.nvmlDeviceGetComputeRunningProcesses, handles)
     return [sum(each.usedGpuMemory for each in processes if each.pid == os.getpid()) for processes in listed]

@@ -1,4 +1,4 @@
-"""Jobs that run out of memory, each with the switch that its advice calls for. Sizes are shares of the card."""
+"""Jobs that run out of memory, each with the switch that its advice calls for. Sizes are shares of the GPU."""
 
 import ctypes
 import os
@@ -13,17 +13,17 @@ WIDTH = 4096
 LAYER_BYTES = 4 * WIDTH * WIDTH
 
 
-def card_bytes():
+def gpu_bytes():
     return torch.cuda.get_device_properties(0).total_memory
 
 
 def block(share):
-    return torch.empty(int(share * card_bytes()), dtype=torch.uint8, device="cuda")
+    return torch.empty(int(share * gpu_bytes()), dtype=torch.uint8, device="cuda")
 
 
 def rows(share):
     """A batch of which each layer's output takes this share."""
-    return torch.empty(int(share * card_bytes()) // (4 * WIDTH), WIDTH, device="cuda")
+    return torch.empty(int(share * gpu_bytes()) // (4 * WIDTH), WIDTH, device="cuda")
 
 
 def layers(number, dtype=torch.float32, device="cuda"):
@@ -49,7 +49,7 @@ def small_trainer():
 def adam(weights, part=1, dtype="float32", fused=None, ranks=1, sharded=False):
     """`weights` is their share in float32, and `part` shrinks the model to a whole fraction of itself."""
     dtype = getattr(torch, dtype)
-    model = layers(int(weights * card_bytes() / LAYER_BYTES / 8) * 8 // part, dtype)
+    model = layers(int(weights * gpu_bytes() / LAYER_BYTES / 8) * 8 // part, dtype)
     if ranks > 1:
         join_group(ranks)
     if sharded:
@@ -102,15 +102,15 @@ def long_batch(fraction=None, share=0.3):
 
 
 def fill_to(spare_bytes):
-    """Takes all that would be free with the card to itself, but for `spare_bytes`."""
-    torch.empty(card_bytes() - spare_bytes, dtype=torch.uint8, device="cuda")
+    """Takes all that would be free with the GPU to itself, but for `spare_bytes`."""
+    torch.empty(gpu_bytes() - spare_bytes, dtype=torch.uint8, device="cuda")
 
 
-def occupy(share, card=0, stray_on=None):
+def occupy(share, gpu=0, stray_on=None):
     """Holds memory until it is killed, and has by then said so."""
     if stray_on is not None:
         torch.cuda.mem_get_info(stray_on)
-    torch.cuda.set_device(card)
+    torch.cuda.set_device(gpu)
     held = block(share)
     print("holding", held.numel(), flush=True)
     signal.pause()
@@ -121,7 +121,7 @@ def free_bytes():
 
 
 def distances(pieces):
-    points = torch.empty(int((1.5 * card_bytes() / 4) ** 0.5), 64, device="cuda")
+    points = torch.empty(int((1.5 * gpu_bytes() / 4) ** 0.5), 64, device="cuda")
     for piece in points.chunk(pieces):
         piece @ points.T
 
@@ -135,6 +135,6 @@ def library_call(empty_cache):
         torch.cuda.empty_cache()
     freed_bytes = free_bytes() - before_bytes
     runtime = ctypes.CDLL(None if "GPUSIM_LEDGER" in os.environ else "libcudart.so.13")
-    runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(card_bytes() // 2))
+    runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(gpu_bytes() // 2))
     torch.ones(8, device="cuda")
     return {"freed_bytes": freed_bytes}

@@ -1,7 +1,7 @@
 """Models under real frameworks: three steps, and then a batch that cannot fit if `long` is given."""
 
 import torch
-from oom_fixable import WIDTH, card_bytes, join_group, layers, step
+from oom_fixable import WIDTH, gpu_bytes, join_group, layers, step
 from torch import nn
 
 LAYERS, RANKS = 8, 4
@@ -14,7 +14,7 @@ def batch(length=4096, dtype=torch.float32):
 
 
 def too_long():
-    return card_bytes() // (4 * WIDTH * 5)
+    return gpu_bytes() // (4 * WIDTH * 5)
 
 
 def lora(long=False):
@@ -27,7 +27,7 @@ def lora(long=False):
     model.gradient_checkpointing_enable()
     model = get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
     optimizer = torch.optim.AdamW(weight for weight in model.train().parameters() if weight.requires_grad)
-    for length in (1024, 1024, 1024, *([card_bytes() // (VOCABULARY * 5)] if long else [])):
+    for length in (1024, 1024, 1024, *([gpu_bytes() // (VOCABULARY * 5)] if long else [])):
         tokens = torch.zeros(length // 1024, 1024, dtype=torch.long, device="cuda")
         model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()

@@ -35,7 +35,7 @@ def replay(observations, job_id, folder=None):
             continue
         fleet.ingest(report)
         for job in (job for job in fleet.jobs() if job.job_id == job_id):
-            for process in job.roster.live.values():
+            for process in job.ranks.live.values():
                 worst = max(risks(process.track, fleet.thresholds), key=lambda risk: risk.urgency, default=None)
                 etas.append((observation.at, process.number, worst and worst.eta_seconds))
                 if worst:

@@ -78,8 +78,8 @@ def test_the_scorecard_in_the_docs_is_current():
     "distort",
     [
         pytest.param(lambda observations: distortions.stretched(observations, 1000), id="stretched"),
-        pytest.param(lambda observations: distortions.scaled(observations, 0.3), id="smaller-card"),
-        pytest.param(lambda observations: distortions.scaled(observations, 3.5), id="larger-card"),
+        pytest.param(lambda observations: distortions.scaled(observations, 0.3), id="smaller-GPU"),
+        pytest.param(lambda observations: distortions.scaled(observations, 3.5), id="larger-GPU"),
         *(
             pytest.param(functools.partial(distortions.thinned, share=0.1, seed=seed), id=f"a-tenth-lost-{seed}")
             for seed in range(3)

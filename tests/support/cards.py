@@ -1,4 +1,4 @@
-"""Puts a host's simulated cards under the conditions that tests/gpusim/README.md lists."""
+"""Puts a host's simulated GPUs under the conditions that tests/gpusim/README.md lists."""
 
 from pathlib import Path
 
@@ -20,8 +20,8 @@ def set_conditions(host, *words):
     draft.replace(Path(f"{host.folder / 'ledger'}.conditions"))
 
 
-def holder(host, card, mib, name=PYTHON, **how):
-    """A process with no probe that holds memory on a card."""
-    process = host.start(name, "-S", "-c", _HOLD, str(card), str(mib), executable=PYTHON, **how)
+def holder(host, gpu, mib, name=PYTHON, **how):
+    """A process with no probe that holds memory on a GPU."""
+    process = host.start(name, "-S", "-c", _HOLD, str(gpu), str(mib), executable=PYTHON, **how)
     process.says("holding")
     return process

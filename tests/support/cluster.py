@@ -25,8 +25,8 @@ class Cluster:
         self._sequence = itertools.count(1)
 
     def hear(self, *ranks, node="a", agent=None):
-        cards = Cards(state=machine_pb2.NVML_STATE_OK, cards=[Card(uuid="GPU-0", total_bytes=40 * GIB)])
-        report = NodeReport(node=node, agent_id=agent or node, sequence=next(self._sequence), cards=cards, ranks=ranks)
+        gpus = Cards(state=machine_pb2.NVML_STATE_OK, cards=[Card(uuid="GPU-0", total_bytes=40 * GIB)])
+        report = NodeReport(node=node, agent_id=agent or node, sequence=next(self._sequence), cards=gpus, ranks=ranks)
         report.monotonic_seconds = report.at = self.now
         self.fleet.ingest(report)
         return report
@@ -70,7 +70,7 @@ def rank(number, pid, gib=10, job_id="job", program="", capacity_bytes=39 * GIB,
 
 
 def oom(outcome, oom_id="oom", at=0, **fields):
-    """A request for 4 GiB in the sixth step, on a card that the rank has filled."""
+    """A request for 4 GiB in the sixth step, on a GPU that the rank has filled."""
     sizes = {"requested": 4, "free": 1, "total": 40, "allocated": 38, "reserved": 38}
     fields |= {f"{name}_bytes": gib * GIB for name, gib in sizes.items()}
     return OomEvent(oom=Oom(id=oom_id, at=at, steps=5, device=0, **fields), outcome=f"OUTCOME_{outcome.upper()}")

@@ -1,4 +1,4 @@
-"""A machine for one test: its own cards, folder and environment, and processes that end with it."""
+"""A machine for one test: its own GPUs, folder and environment, and processes that end with it."""
 
 import contextlib
 import functools
@@ -133,9 +133,9 @@ class Host:
     def __exit__(self, *exception):
         self.close()
 
-    def needs_cards(self, number):
+    def needs_gpus(self, number):
         if self.real_gpu and (found := subprocess.getoutput("nvidia-smi -L").count("UUID: GPU-")) < number:
-            pytest.skip(f"needs {number} cards, and this machine has {found}")
+            pytest.skip(f"needs {number} GPUs, and this machine has {found}")
 
     def start(self, *command, env=None, cwd=JOBS, **how):
         log = self.folder / f"output-{len(self._started)}.log"

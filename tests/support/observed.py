@@ -49,7 +49,7 @@ class PaperNode:
         before = [self._hello(rank) for rank in ranks if rank.pid not in self._joined]
         before += [*map(self._sample, ranks), *also]
         during()
-        cards = Cards(state=machine_pb2.NVML_STATE_OK, cards=map(self._card, range(4)))
+        gpus = Cards(state=machine_pb2.NVML_STATE_OK, cards=map(self._gpu, range(4)))
         during()
         self._seconds += 1
         here = [HostProcess(pid=each.pid, uid=1000) for each in self.processes]
@@ -57,7 +57,7 @@ class PaperNode:
             Observation(
                 monotonic_seconds=self._seconds,
                 before_cards=before,
-                cards=cards,
+                cards=gpus,
                 after_cards=map(self._sample, ranks if polls_again else ()),
                 processes=[*here, *self.bystanders],
                 in_pid_namespace=self._in_container,
@@ -84,7 +84,7 @@ class PaperNode:
         ]
         return RankEvent(process_id=str(rank.pid), message=RankMessage(sample=Sample(allocators=allocators)))
 
-    def _card(self, gpu):
+    def _gpu(self, gpu):
         used = sum(each.holds(gpu) for each in self.processes) + self.unowned.get(gpu, 0)
         entries = (self._lists(each.pid, each.holds(gpu)) for each in self.processes if gpu in each.outside_torch)
         return Card(

@@ -1,7 +1,7 @@
 """A stand-in rank: a real process on stock grpcio and generated code, with no torch.
 
     rank = Rank(host, job_id="train", rank=0, world_size=2)
-    rank.hold(mib=1024, card=1)  # on the simulated card too, where the host has one
+    rank.hold(mib=1024, GPU=1)  # on the simulated GPU too, where the host has one
     rank.step()
     rank.oom()
     rank.exit(1)
@@ -46,15 +46,15 @@ class Rank:
         self.pid = self.process.pid
         self._do("join", verified, uid, {"job_id": "job", **identity})
 
-    def hold(self, mib, card=0):
+    def hold(self, mib, gpu=0):
         """Allocates this much more."""
-        self._do("hold", mib, card)
+        self._do("hold", mib, gpu)
 
     def step(self, steps=1):
         self._do("step", steps)
 
-    def oom(self, mib=1 << 16, card=0, escaped=False):
-        self._do("oom", mib, card, escaped)
+    def oom(self, mib=1 << 16, gpu=0, escaped=False):
+        self._do("oom", mib, gpu, escaped)
 
     def fault(self, hook, kind="failing", count=1, detail=""):
         """One more that its samples tell of."""
@@ -89,7 +89,7 @@ class _Player:
         self._path = os.environ["RANKMEM_SOCKET"]
         self._channel = grpc.insecure_channel(channels.unix_target(self._path))
         self._outbox, self._acks = queue.SimpleQueue(), queue.SimpleQueue()
-        self._steps, self._cards, self._faults, self._uid = 0, {}, [], None
+        self._steps, self._gpus, self._faults, self._uid = 0, {}, [], None
 
     def join(self, verified, uid, identity):
         self._uid = uid
@@ -100,21 +100,21 @@ class _Player:
             threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
             self._deliver(sample=self._sample())
 
-    def hold(self, mib, card):
-        properties = _take_simulated(card, mib * MIB) if "GPUSIM_LEDGER" in os.environ else {}
-        held = mib * MIB + self._cards.get(card, Allocator()).allocated_bytes
+    def hold(self, mib, gpu):
+        properties = _take_simulated(gpu, mib * MIB) if "GPUSIM_LEDGER" in os.environ else {}
+        held = mib * MIB + self._gpus.get(gpu, Allocator()).allocated_bytes
         figures = dict.fromkeys(("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "high_bytes"), held)
-        self._cards = self._cards | {card: Allocator(device=card, **properties, **figures)}
+        self._gpus = self._gpus | {gpu: Allocator(device=gpu, **properties, **figures)}
         self._deliver(sample=self._sample())
 
     def step(self, steps):
         self._steps += steps
         self._deliver(sample=self._sample())
 
-    def oom(self, mib, card, escaped):
-        held = self._cards.get(card, Allocator()).allocated_bytes
+    def oom(self, mib, gpu, escaped):
+        held = self._gpus.get(gpu, Allocator()).allocated_bytes
         sizes = {"requested_bytes": mib * MIB, "allocated_bytes": held, "reserved_bytes": held}
-        oom = Oom(id=secrets.token_hex(8), at=time.time(), steps=self._steps, escaped=escaped, device=card, **sizes)
+        oom = Oom(id=secrets.token_hex(8), at=time.time(), steps=self._steps, escaped=escaped, device=gpu, **sizes)
         self._deliver(oom=oom)
 
     def fault(self, fields):
@@ -148,7 +148,7 @@ class _Player:
             yield metadata
 
     def _sample(self):
-        return Sample(steps=self._steps, allocators=self._cards.values(), hook_faults=self._faults)
+        return Sample(steps=self._steps, allocators=self._gpus.values(), hook_faults=self._faults)
 
     def _deliver(self, **kind):
         self._outbox.put(RankMessage(ack_id=1, **kind))
@@ -163,12 +163,12 @@ class _Player:
                     self._acks.put(reply.ack_id)
 
 
-def _take_simulated(card, size_bytes):
-    """Returns the card's UUID and size, as torch gives them."""
+def _take_simulated(gpu, size_bytes):
+    """Returns the GPU's UUID and size, as torch gives them."""
     cuda, properties = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
-    assert cuda.cudaSetDevice(card) == 0
+    assert cuda.cudaSetDevice(gpu) == 0
     assert not size_bytes or cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size_bytes)) == 0
-    cuda.cudaGetDeviceProperties(properties, card)
+    cuda.cudaGetDeviceProperties(properties, gpu)
     raw_uuid, total_bytes = struct.unpack_from("16s16xQ", properties, 256)
     return {"gpu_uuid": str(uuid.UUID(bytes=raw_uuid)), "device_total_bytes": total_bytes}
 

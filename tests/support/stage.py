@@ -14,7 +14,7 @@ from rankmem_proto.v1.machine_pb2 import NVML_STATE_OK
 from support.records import recorded
 
 MIB, GIB = 1 << 20, 1 << 30
-CARD_BYTES, CAPACITY_BYTES, CONTEXT_BYTES = 80 * GIB, 78 * GIB, 1400 * MIB
+GPU_BYTES, CAPACITY_BYTES, CONTEXT_BYTES = 80 * GIB, 78 * GIB, 1400 * MIB
 
 
 class Stage:
@@ -70,7 +70,7 @@ async def _each(items):
 
 
 def made_up(job_id, ranks=1, *, stages=1, seconds=2, every=1, leaking=None, **identity):
-    """Reports of a live job on 80 GiB cards, eight to a node. Early stages need more, and rank `leaking` leaks."""
+    """Reports of a live job on 80 GiB GPUs, eight to a node. Early stages need more, and rank `leaking` leaks."""
     began, chance = time.time() - seconds, random.Random(job_id)
     extra = [chance.randrange(3 * GIB) for _ in range(ranks)]
     for second in range(0, seconds, every):
@@ -89,17 +89,17 @@ def made_up(job_id, ranks=1, *, stages=1, seconds=2, every=1, leaking=None, **id
                 who.program = identity.get("program", "train.py")
                 if stages > 1:
                     who.coordinates.add(axis="pp", index=stage, size=stages)
-                _add_card(report, rank, floor, floor + (24 - 20 * stage // stages) * GIB + extra[number])
+                _add_gpu(report, rank, floor, floor + (24 - 20 * stage // stages) * GIB + extra[number])
             yield report
 
 
-def _add_card(report, rank, floor_bytes, peak_bytes):
+def _add_gpu(report, rank, floor_bytes, peak_bytes):
     index, reserved_bytes = rank.identity.rank % 8, peak_bytes + 2 * GIB
     uuid = f"GPU-{report.node}-{index}"
-    report.cards.cards.add(uuid=uuid, index=index, total_bytes=CARD_BYTES, free_bytes=CAPACITY_BYTES - reserved_bytes)
-    card = rank.cards.add(gpu_uuid=uuid, gpu_index=index, capacity_bytes=CAPACITY_BYTES, non_torch_bytes=CONTEXT_BYTES)
-    card.process_bytes = reserved_bytes + CONTEXT_BYTES
-    allocator = card.allocator
+    report.cards.cards.add(uuid=uuid, index=index, total_bytes=GPU_BYTES, free_bytes=CAPACITY_BYTES - reserved_bytes)
+    gpu = rank.cards.add(gpu_uuid=uuid, gpu_index=index, capacity_bytes=CAPACITY_BYTES, non_torch_bytes=CONTEXT_BYTES)
+    gpu.process_bytes = reserved_bytes + CONTEXT_BYTES
+    allocator = gpu.allocator
     allocator.allocated_bytes = allocator.low.allocated_bytes = allocator.step_end.allocated_bytes = floor_bytes
     allocator.reserved_bytes = reserved_bytes
     allocator.peak_allocated_bytes = allocator.new_peak_bytes = peak_bytes

@@ -7,16 +7,16 @@ from rankmem_core.alerts import rules
 from rankmem_core.alerts.hysteresis import JobAlerts
 from rankmem_core.alerts.rules.context import JobContext
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.samples import AllocatorSample, GpuSample, Level
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 
 MIB, GIB = 1 << 20, 1 << 30
-CARD = 40 * GIB
+GPU = 40 * GIB
 CAPACITY = 39 * GIB
 
 
 def track(rank=0, sample=None, **fields):
-    """A rank that has settled, on a card of its own."""
+    """A rank that has settled, on a GPU of its own."""
     made = RankTrack("node-1", 0.0, 60.0, **{"rank": rank, "numbered": True, "steps": 10, **fields})
     made.activity.add(60.0, 10)
     if sample is not None:
@@ -25,12 +25,12 @@ def track(rank=0, sample=None, **fields):
 
 
 def feed(rank, sample):
-    rank.cards.setdefault("GPU-a", CardTrack("GPU-a", rank.rank % 8, sample)).add(sample)
+    rank.cards.setdefault("GPU-a", GpuTrack("GPU-a", rank.rank % 8, sample)).add(sample)
 
 
-def steady(peak_bytes, reserved_bytes=None, **card):
+def steady(peak_bytes, reserved_bytes=None, **gpu):
     allocator = AllocatorSample(peak_bytes // 2, reserved_bytes or peak_bytes, peak_bytes, new_peak_bytes=peak_bytes)
-    return CardSample(60.0, 10, allocator, **{"total_bytes": CARD, "capacity_bytes": CAPACITY, **card})
+    return GpuSample(60.0, 10, allocator, **{"total_bytes": GPU, "capacity_bytes": CAPACITY, **gpu})
 
 
 def conditions(ranks, firing=None, thresholds=None):
@@ -80,7 +80,7 @@ class Trainer:
             step_end=Level(low, 0) if floors else None,
         )
         self.rank.seconds, self.rank.steps = seconds, self._step
-        feed(self.rank, CardSample(seconds, self._step, allocator, total_bytes=CARD, capacity_bytes=CAPACITY))
+        feed(self.rank, GpuSample(seconds, self._step, allocator, total_bytes=GPU, capacity_bytes=CAPACITY))
         self.rank.note_progress()
 
 

@@ -26,7 +26,7 @@ _STARTING = Cards(state=machine_pb2.NVML_STATE_STARTING)
 _DIED = Cards(state=machine_pb2.NVML_STATE_FAILED, error="the process that reads NVML died")
 
 
-class CardSource:
+class GpuSource:
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[Cards] | None = None
@@ -52,19 +52,19 @@ class CardSource:
                 return self._accept(self._reading.result())
         if self._reading is not None and time.monotonic() - self._asked_at > ABANDON_SECONDS:
             self._kill()  # no new child starts until this one has gone, or blocked ones would pile up
-        cards = self.summary()
-        return None if cards.state == machine_pb2.NVML_STATE_OK else cards
+        gpus = self.summary()
+        return None if gpus.state == machine_pb2.NVML_STATE_OK else gpus
 
     def summary(self) -> Cards:
-        """How NVML is doing, and the cards as last read, with no holders."""
+        """How NVML is doing, and the GPUs as last read, with no holders."""
         if self._paused:
             return Cards(state=machine_pb2.NVML_STATE_PAUSED, error="paused until `rankmem resume`")
         if self._reading is not None and time.monotonic() - (self._waiting_since or self._asked_at) > STUCK_SECONDS:
             return Cards(state=machine_pb2.NVML_STATE_STUCK, error="a call into the driver has not returned")
-        cards = copy.deepcopy(self._latest)
-        for card in cards.cards:
-            card.ClearField("holders")
-        return cards
+        gpus = copy.deepcopy(self._latest)
+        for gpu in gpus.cards:
+            gpu.ClearField("holders")
+        return gpus
 
     async def pause(self) -> bool:
         """Ends the child and starts no other. Returns whether it has exited, and so released the GPUs."""
@@ -95,12 +95,12 @@ class CardSource:
         starting = self._reading is not None and not self._reading.done()
         return starting or (self._child is not None and self._child.returncode is None)
 
-    def _accept(self, cards: Cards) -> Cards:
-        self._reading, self._latest = None, cards
-        if cards.state != machine_pb2.NVML_STATE_OK:
+    def _accept(self, gpus: Cards) -> Cards:
+        self._reading, self._latest = None, gpus
+        if gpus.state != machine_pb2.NVML_STATE_OK:
             self._waiting_since = None
-            self._restart_at = time.monotonic() + _RESTART_SECONDS.get(cards.state, 0)
-        return cards
+            self._restart_at = time.monotonic() + _RESTART_SECONDS.get(gpus.state, 0)
+        return gpus
 
     async def _ask(self, afresh: bool) -> Cards:
         try:
@@ -109,15 +109,15 @@ class CardSource:
             assert self._child.stdin and self._child.stdout
             self._child.stdin.write(b"!" if afresh else b"?")
             length = int.from_bytes(await self._child.stdout.readexactly(4), "big")
-            cards = Cards.FromString(await self._child.stdout.readexactly(length))
+            gpus = Cards.FromString(await self._child.stdout.readexactly(length))
             self._took_seconds = time.monotonic() - self._asked_at
         except (OSError, asyncio.IncompleteReadError, DecodeError):
-            cards = _STARTING if self._paused else _DIED
-        if cards.state != machine_pb2.NVML_STATE_OK and self._child is not None:
+            gpus = _STARTING if self._paused else _DIED
+        if gpus.state != machine_pb2.NVML_STATE_OK and self._child is not None:
             self._kill()
             await self._child.communicate()
             self._child = None
-        return cards
+        return gpus
 
     def _kill(self) -> None:
         if self._child is not None and self._child.returncode is None:

@@ -11,7 +11,7 @@ import pynvml
 from rankmem_proto.v1 import machine_pb2
 from rankmem_proto.v1.machine_pb2 import Card, Cards, Holder
 
-LIST_SECONDS = 10.0  # between lists of the processes on a card whose memory stands still
+LIST_SECONDS = 10.0  # between lists of the processes on a GPU whose memory stands still
 
 _PID_LIMIT = 1 << 22
 _FORBIDDEN = (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_OPERATING_SYSTEM)  # by a device cgroup
@@ -22,7 +22,7 @@ class _Cached(NamedTuple):
     """The last reading of a GPU with at most one process. While the GPU's use is unchanged, so is that process's."""
 
     handle: Any
-    card: Card
+    gpu: Card
     until: float
 
     def is_current(self) -> bool:
@@ -30,8 +30,8 @@ class _Cached(NamedTuple):
             used_bytes = pynvml.nvmlDeviceGetMemoryInfo(self.handle, version=pynvml.nvmlMemory_v2).used
         except pynvml.NVMLError:
             return False
-        return used_bytes == self.card.used_bytes and all(
-            os.access(f"/proc/{each.pid}", os.F_OK) for each in self.card.holders
+        return used_bytes == self.gpu.used_bytes and all(
+            os.access(f"/proc/{each.pid}", os.F_OK) for each in self.gpu.holders
         )
 
 
@@ -46,25 +46,25 @@ class Nvml:
         """Listing processes takes the driver's lock for milliseconds, so lists are cached, unless `afresh`."""
         if afresh:
             self._cache.clear()
-        cards, errors = Cards(), []
+        gpus, errors = Cards(), []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                cards.cards.extend(self._devices(index))
+                gpus.cards.extend(self._devices(index))
             except pynvml.NVMLError as error:
                 if error.value in _NEEDS_A_NEW_PROCESS:
                     raise
                 self._known.pop(index, None)
-                errors.append(f"GPU {index}: {error}")  # one lost card must not blank the node
-                cards.lost_cards += error.value not in _FORBIDDEN
-        cards.error = "; ".join(errors)
-        cards.state = machine_pb2.NVML_STATE_FAILED if errors and not cards.cards else machine_pb2.NVML_STATE_OK
-        return cards
+                errors.append(f"GPU {index}: {error}")  # one lost GPU must not blank the node
+                gpus.lost_cards += error.value not in _FORBIDDEN
+        gpus.error = "; ".join(errors)
+        gpus.state = machine_pb2.NVML_STATE_FAILED if errors and not gpus.cards else machine_pb2.NVML_STATE_OK
+        return gpus
 
     def _devices(self, index: int) -> list[Card]:
-        """What processes take memory from: the card, or else each of its MIG instances."""
+        """What processes take memory from: the GPU, or else each of its MIG instances."""
         cached = self._cache.get(index)
         if cached is not None and self._clock() < cached.until and cached.is_current():
-            return [cached.card]
+            return [cached.gpu]
         self._cache.pop(index, None)
         if index not in self._known:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -72,25 +72,25 @@ class Nvml:
         handle, constants = self._known[index]
         if instances := _instances(handle):  # never cached: a new instance reuses an old one's handle
             return [_measured(each, _constants(each, index, constants.uuid)) for each in instances]
-        card = _measured(handle, constants)
-        if card.HasField("driver_bytes") and len(card.holders) <= 1 and not (card.changing or card.holders_incomplete):
-            self._cache[index] = _Cached(handle, card, self._clock() + LIST_SECONDS)
-        return [card]
+        gpu = _measured(handle, constants)
+        if gpu.HasField("driver_bytes") and len(gpu.holders) <= 1 and not (gpu.changing or gpu.holders_incomplete):
+            self._cache[index] = _Cached(handle, gpu, self._clock() + LIST_SECONDS)
+        return [gpu]
 
 
 def _constants(handle: Any, index: int, parent_uuid: str = "") -> Card:
-    card = Card(uuid=pynvml.nvmlDeviceGetUUID(handle), index=index, parent_uuid=parent_uuid)
+    gpu = Card(uuid=pynvml.nvmlDeviceGetUUID(handle), index=index, parent_uuid=parent_uuid)
     with contextlib.suppress(UnicodeDecodeError):  # driver 555 under WSL gives garbage
-        card.name = pynvml.nvmlDeviceGetName(handle)
+        gpu.name = pynvml.nvmlDeviceGetName(handle)
     with contextlib.suppress(pynvml.NVMLError, AttributeError):  # only a GPU that is a NUMA node has an answer
-        card.numa_node = pynvml.nvmlDeviceGetNumaNodeId(handle) >= 0
-    return card
+        gpu.numa_node = pynvml.nvmlDeviceGetNumaNodeId(handle) >= 0
+    return gpu
 
 
 def _instances(handle: Any) -> list[Any]:
     try:
         mode, _ = pynvml.nvmlDeviceGetMigMode(handle)
-    except pynvml.NVMLError:  # most cards have no MIG, and a sick one fails the next call too
+    except pynvml.NVMLError:  # most GPUs have no MIG, and a sick one fails the next call too
         return []
     instances = []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if mode == pynvml.NVML_DEVICE_MIG_ENABLE else 0):
@@ -100,11 +100,11 @@ def _instances(handle: Any) -> list[Any]:
 
 
 def _measured(handle: Any, constants: Card) -> Card:
-    card = _memory(handle)
-    card.MergeFrom(constants)
-    _add_holders(handle, card)
-    card.changing = bool(card.holders) and _memory(handle).free_bytes != card.free_bytes
-    return card
+    gpu = _memory(handle)
+    gpu.MergeFrom(constants)
+    _add_holders(handle, gpu)
+    gpu.changing = bool(gpu.holders) and _memory(handle).free_bytes != gpu.free_bytes
+    return gpu
 
 
 def _memory(handle: Any) -> Card:
@@ -124,20 +124,20 @@ def _memory(handle: Any) -> Card:
     return Card(total_bytes=memory.total, used_bytes=memory.used, free_bytes=memory.free, driver_bytes=driver_bytes)
 
 
-def _add_holders(handle: Any, card: Card) -> None:
+def _add_holders(handle: Any, gpu: Card) -> None:
     """A process can be in several of NVML's lists, with the same bytes in each."""
     holders: dict[int, Holder] = {}
     for kind in ("Compute", "MPSCompute", "Graphics"):
         processes = _listed(handle, kind)
-        card.holders_incomplete |= processes is None and kind == "Compute"  # many drivers lack the other two
+        gpu.holders_incomplete |= processes is None and kind == "Compute"  # many drivers lack the other two
         for process in processes or ():
             used_bytes = process.usedGpuMemory  # None under WSL
-            if not 0 < process.pid <= _PID_LIMIT or (used_bytes or 0) > (card.total_bytes or 1 << 50):
-                card.holders_incomplete = True
+            if not 0 < process.pid <= _PID_LIMIT or (used_bytes or 0) > (gpu.total_bytes or 1 << 50):
+                gpu.holders_incomplete = True
                 break  # early R535 drivers garble every entry but the first, and garbage can look plausible
             holder = Holder(pid=process.pid, used_bytes=used_bytes, graphics_only=kind == "Graphics")
             holders.setdefault(process.pid, holder)
-    card.holders.extend(holders.values())
+    gpu.holders.extend(holders.values())
 
 
 def _listed(handle: Any, kind: str) -> list[Any] | None:

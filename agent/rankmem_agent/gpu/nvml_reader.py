@@ -1,6 +1,6 @@
 """The child process that reads NVML, because a sick driver can block a call for ever.
 
-For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing
+For each byte on its standard input it writes one length-prefixed `GPUs` message; `!` asks that nothing
 cached be used. It exits when NVML cannot start or the driver has been replaced, since only a new process loads the new
 library.
 """
@@ -16,11 +16,11 @@ _NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDevi
 
 
 def main() -> None:
-    for cards in _answers(iter(lambda: sys.stdin.buffer.read(1), b"")):
-        data = cards.SerializeToString()
+    for gpus in _answers(iter(lambda: sys.stdin.buffer.read(1), b"")):
+        data = gpus.SerializeToString()
         sys.stdout.buffer.write(len(data).to_bytes(4, "big") + data)
         sys.stdout.buffer.flush()
-        if cards.state != machine_pb2.NVML_STATE_OK:
+        if gpus.state != machine_pb2.NVML_STATE_OK:
             return
 
 

@@ -1,4 +1,4 @@
-"""One rank's allocator on one card, and how it lines up with NVML."""
+"""One rank's allocator on one GPU, and how it lines up with NVML."""
 
 import copy
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rankmem_proto.v1.rank_pb2 import Allocator
 
 WORKING_BYTES = 32 << 20  # more than a barrier's tensor or a library's workspace
 WORKING_SECONDS = 60.0
-SPILL_BYTES = 1 << 30  # with less than this free, what torch has beyond the card may be WSL's spill into host RAM
+SPILL_BYTES = 1 << 30  # with less than this free, what torch has beyond the GPU may be WSL's spill into host RAM
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Reading:
 
     sample: Allocator  # the last before it
     process_bytes: int | None
-    most_bytes: int | None  # that the process can have held, where it is on the card
+    most_bytes: int | None  # that the process can have held, where it is on the GPU
     free_bytes: int | None
     changing: bool
 
@@ -47,15 +47,15 @@ class AllocatorState:
     def works(self, now: float) -> bool:
         return self.worked_at is not None and now - self.worked_at < WORKING_SECONDS
 
-    def saw_card(self, card: Card, holder: Holder | None) -> None:
+    def saw_gpu(self, gpu: Card, holder: Holder | None) -> None:
         process_bytes = holder.used_bytes if holder is not None and holder.HasField("used_bytes") else None
         most_bytes = process_bytes
-        if process_bytes is None and holder is not None and card.free_bytes > SPILL_BYTES:
-            most_bytes = card.used_bytes - sum(each.used_bytes for each in card.holders)
-        free_bytes = _free_bytes(card)
-        self._unconfirmed = _Reading(self.latest, process_bytes, most_bytes, free_bytes, card.changing)
-        # The process's total and the card's free memory trade off exactly, so a neighbour shows even meanwhile.
-        if process_bytes and free_bytes is not None and self.non_torch_bytes is not None and not card.changing:
+        if process_bytes is None and holder is not None and gpu.free_bytes > SPILL_BYTES:
+            most_bytes = gpu.used_bytes - sum(each.used_bytes for each in gpu.holders)
+        free_bytes = _free_bytes(gpu)
+        self._unconfirmed = _Reading(self.latest, process_bytes, most_bytes, free_bytes, gpu.changing)
+        # The process's total and the GPU's free memory trade off exactly, so a neighbour shows even meanwhile.
+        if process_bytes and free_bytes is not None and self.non_torch_bytes is not None and not gpu.changing:
             self.capacity_bytes = max(0, process_bytes + free_bytes - self.non_torch_bytes)
 
     def said_goodbye(self) -> None:
@@ -64,15 +64,15 @@ class AllocatorState:
         if seen and seen.most_bytes is not None and seen.most_bytes >= self.latest.reserved_bytes - self.unmapped_bytes:
             self._confirm(self.latest)
 
-    def assume_capacity(self, card: Card, holder: Holder | None) -> None:
+    def assume_capacity(self, gpu: Card, holder: Holder | None) -> None:
         """Until NVML and torch have been matched, capacity is all that others do not hold: too much by a context."""
-        if self.capacity_bytes is None and card.HasField("free_bytes"):
-            others_bytes = sum(each.used_bytes or each.reserved_bytes for each in card.holders if each is not holder)
-            others_bytes += 0 if card.numa_node else card.unowned_bytes
-            self.capacity_bytes = card.free_bytes + max(0, card.used_bytes - others_bytes)
+        if self.capacity_bytes is None and gpu.HasField("free_bytes"):
+            others_bytes = sum(each.used_bytes or each.reserved_bytes for each in gpu.holders if each is not holder)
+            others_bytes += 0 if gpu.numa_node else gpu.unowned_bytes
+            self.capacity_bytes = gpu.free_bytes + max(0, gpu.used_bytes - others_bytes)
 
     def figures(self) -> Allocator:
-        """All since the last report, without the pages that are not on the card."""
+        """All since the last report, without the pages that are not on the GPU."""
         sample, now_bytes = self.unreported or self.latest, max(self.unmapped_bytes, self._evidently_unmapped_bytes())
         self._has_slept |= bool(now_bytes)
         if not self._has_slept:
@@ -90,7 +90,7 @@ class AllocatorState:
             self.unreported, self._reported_unmapped_bytes = None, self.unmapped_bytes
 
     def _evidently_unmapped_bytes(self) -> int:
-        """A sample with more reserved than the card could give needs no second one to confirm it."""
+        """A sample with more reserved than the GPU could give needs no second one to confirm it."""
         seen, reserved_bytes = self._unconfirmed, self.latest.reserved_bytes
         if seen and seen.process_bytes and seen.free_bytes is not None and self.non_torch_bytes is not None:
             mapped_bytes = max(0, seen.process_bytes - self.non_torch_bytes)
@@ -140,9 +140,9 @@ def reserved_between(earlier: Allocator, later: Allocator) -> tuple[int, int] | 
     return max(0, later.reserved_bytes - taken_bytes), earlier.reserved_bytes + taken_bytes
 
 
-def _free_bytes(card: Card) -> int | None:
+def _free_bytes(gpu: Card) -> int | None:
     """The OS drops its page cache when a process needs the room."""
-    return card.free_bytes + (card.unowned_bytes if card.numa_node else 0) if card.HasField("free_bytes") else None
+    return gpu.free_bytes + (gpu.unowned_bytes if gpu.numa_node else 0) if gpu.HasField("free_bytes") else None
 
 
 def _merged(earlier: Allocator | None, later: Allocator) -> Allocator:

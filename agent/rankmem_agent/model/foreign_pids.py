@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from rankmem_agent.model.devices import bare
-from rankmem_agent.model.placement import LARGEST_CONTEXT_BYTES, CardIndex, Held, cards_of, suggested_cards
+from rankmem_agent.model.placement import LARGEST_CONTEXT_BYTES, GpuIndex, Held, gpus_of, suggested_gpus
 from rankmem_agent.model.rank import RankState
 from rankmem_proto.v1.machine_pb2 import Card
 from rankmem_proto.v1.observation_pb2 import HostProcess
@@ -42,13 +42,13 @@ class ForeignPids:
 
     def translate(
         self,
-        cards: Sequence[Card],
+        gpus: Sequence[Card],
         ranks: Collection[RankState],
         processes: Mapping[int, HostProcess],
         moving: Set[RankState],
     ) -> None:
         """Gives each holder that is a rank the rank's PID, and marks the rest as foreign. `ranks` all have a PID."""
-        index = CardIndex(cards)
+        index = GpuIndex(gpus)
         self._reading += 1
         self._first_listed = {pid: self._first_listed.get(pid, self._reading) for pid in index.held_by}
         self._searches = {rank: self._searches.get(rank) or _Search(self._reading) for rank in ranks}
@@ -60,7 +60,7 @@ class ForeignPids:
             for holder in held.values():
                 holder.pid, holder.foreign_pid = owners[pid].pid if pid in owners else pid, pid not in owners
 
-    def _look_local(self, index: CardIndex, ranks: Collection[RankState], processes: Mapping[int, HostProcess]) -> bool:
+    def _look_local(self, index: GpuIndex, ranks: Collection[RankState], processes: Mapping[int, HostProcess]) -> bool:
         """One PID can be a coincidence, so all must fit: each is a user of the driver here, and no rank is missing."""
         pids = {rank.pid for rank in ranks}
         if not all(pid in pids or (pid in processes and not processes[pid].without_driver) for pid in index.held_by):
@@ -71,7 +71,7 @@ class ForeignPids:
         self.are_local = bool(witnesses)
         return True
 
-    def _match(self, index: CardIndex, moving: Set[RankState]) -> dict[int, RankState]:
+    def _match(self, index: GpuIndex, moving: Set[RankState]) -> dict[int, RankState]:
         held_bytes = {pid: sum(each.used_bytes for each in held.values()) for pid, held in index.held_by.items()}
         wishes = {}
         for rank, search in self._searches.items():
@@ -100,7 +100,7 @@ class ForeignPids:
             search.is_settled = was_settled or bool(search.pid and rank.allocators and rank not in moving)
         return owners
 
-    def _candidates(self, rank: RankState, search: _Search, index: CardIndex, held_bytes: dict[int, int]) -> list[int]:
+    def _candidates(self, rank: RankState, search: _Search, index: GpuIndex, held_bytes: dict[int, int]) -> list[int]:
         """The PIDs that the rank could be, the likeliest first."""
         is_older = {pid: self._first_listed[pid] < search.first_reading for pid in held_bytes}
         if not rank.allocators:  # such a rank has bare contexts at most
@@ -112,7 +112,7 @@ class ForeignPids:
         pids = [pid for pid, held in index.held_by.items() if _could_hold(rank, held, index)]
         fits = {pid: not held_bytes[pid] or _has_room(rank, index.held_by[pid], index) for pid in pids}
         is_kept = {pid: search.is_settled and pid == search.pid for pid in pids}  # also once its pages are unmapped
-        if suggested := suggested_cards(rank, index):
+        if suggested := suggested_gpus(rank, index):
             there = [pid for pid in pids if index.held_by[pid].keys() >= set(suggested.values())]
             pids = there if any(fits[pid] or is_kept[pid] for pid in there) else pids
         return sorted(
@@ -146,14 +146,14 @@ def _reserved_bytes(rank: RankState) -> int:
     return sum(allocator.latest.reserved_bytes for allocator in rank.allocators.values())
 
 
-def _could_hold(rank: RankState, held: Held, index: CardIndex) -> bool:
-    """A card that NVML cannot read says nothing either way."""
-    found = cards_of(rank, held, index)
+def _could_hold(rank: RankState, held: Held, index: GpuIndex) -> bool:
+    """A GPU that NVML cannot read says nothing either way."""
+    found = gpus_of(rank, held, index)
     told = {device: bare(allocator.latest.gpu_uuid) for device, allocator in rank.allocators.items()}
-    known = index.by_bare_uuid.keys() | {bare(card.parent_uuid) for card in index.by_bare_uuid.values()} | {""}
+    known = index.by_bare_uuid.keys() | {bare(gpu.parent_uuid) for gpu in index.by_bare_uuid.values()} | {""}
     return bool(found) and all(device in found for device, uuid in told.items() if uuid in known)
 
 
-def _has_room(rank: RankState, held: Held, index: CardIndex) -> bool:
-    places = cards_of(rank, held, index).items()
+def _has_room(rank: RankState, held: Held, index: GpuIndex) -> bool:
+    places = gpus_of(rank, held, index).items()
     return all(held[uuid].used_bytes >= rank.allocators[device].latest.reserved_bytes for device, uuid in places)

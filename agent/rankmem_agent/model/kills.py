@@ -7,7 +7,7 @@ DYING_SECONDS = 10.0  # the count rises before the signal is sent, and a large p
 UNCLAIMED_LIMIT = 1024
 
 
-class KillLedger:
+class OomKills:
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._unclaimed: dict[str, list[float]] = {}  # when each kill was seen

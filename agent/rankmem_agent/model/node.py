@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from rankmem_agent.model.allocator import reserved_between
 from rankmem_agent.model.foreign_pids import ForeignPids
-from rankmem_agent.model.kills import KillLedger
-from rankmem_agent.model.placement import CardIndex, Placement, place, scene_of
+from rankmem_agent.model.kills import OomKills
+from rankmem_agent.model.placement import GpuIndex, Placement, place, scene_of
 from rankmem_agent.model.rank import RankState
 from rankmem_agent.model.unlisted import UnlistedMemory
 from rankmem_core.forecast.samples import Source
@@ -24,50 +24,50 @@ class NodeModel:
     def __init__(self, node: str) -> None:
         self._node = node
         self._ranks: dict[str, RankState] = {}
-        self._cards = Cards(state=machine_pb2.NVML_STATE_STARTING)
+        self._gpus = Cards(state=machine_pb2.NVML_STATE_STARTING)
         self._processes: dict[int, HostProcess] = {}
         self._strangers_since: dict[str, float] = {}
-        self._kills = KillLedger()
+        self._kills = OomKills()
         self._foreign_pids = ForeignPids()
         self._unlisted = UnlistedMemory()
 
     def report(self, observation: Observation) -> NodeReport:
-        now, has_cards = observation.monotonic_seconds, observation.HasField("cards")
+        now, has_gpus = observation.monotonic_seconds, observation.HasField("cards")
         report = NodeReport(
             node=self._node,
             monotonic_seconds=now,
             at=observation.at,
-            cards=observation.cards if has_cards else self._cards,
+            cards=observation.cards if has_gpus else self._gpus,
             host=observation.host,
             refusals=observation.refusals,
         )
         # Replaced, not updated: a protobuf message frees no memory until it is dropped.
-        self._cards = report.cards
+        self._gpus = report.cards
         self._processes = {process.pid: process for process in observation.processes}
 
         self._apply(observation.before_cards, now)
-        if has_cards:
-            self._complete_cards(observation)
-        cards = CardIndex(self._cards.cards)
-        placements = {key: place(rank, cards, now) for key, rank in self._ranks.items()}
-        if has_cards:
+        if has_gpus:
+            self._complete_gpus(observation)
+        gpus = GpuIndex(self._gpus.cards)
+        placements = {key: place(rank, gpus, now) for key, rank in self._ranks.items()}
+        if has_gpus:
             for key, rank in self._ranks.items():
                 for placement in placements[key]:
-                    if placement.allocator and placement.card and (placement.holder or rank.exit is None):
-                        placement.allocator.saw_card(placement.card, placement.holder)
+                    if placement.allocator and placement.gpu and (placement.holder or rank.exit is None):
+                        placement.allocator.saw_gpu(placement.gpu, placement.holder)
         self._apply(observation.after_cards, now)
         for event in observation.before_cards:
             if event.message.HasField("goodbye") and event.process_id in self._ranks:
                 for allocator in self._ranks[event.process_id].allocators.values():
                     allocator.said_goodbye()
-        self._track_unprobed(cards, now)
-        self._look_into_deaths(observation)
+        self._track_unprobed(gpus, now)
+        self._check_for_oom_kills(observation)
 
         heard_again = {event.process_id for event in observation.after_cards}
         for key, rank in self._ranks.items():
             if key in heard_again or key not in placements:
-                placements[key] = place(rank, cards, now)
-        self._name_holders(cards, placements)
+                placements[key] = place(rank, gpus, now)
+        self._name_holders(gpus, placements)
         for key, rank in self._ranks.items():
             self._add_rank(report, rank, placements[key], now)
         self._ranks = {key: rank for key, rank in self._ranks.items() if rank.exit is None}
@@ -81,38 +81,38 @@ class NodeModel:
             if rank is not None:
                 rank.apply(event, now)
 
-    def _complete_cards(self, observation: Observation) -> None:
+    def _complete_gpus(self, observation: Observation) -> None:
         """Puts a new reading in the agent's own PIDs, and adds what NVML's lists leave out."""
-        if self._cards.state != machine_pb2.NVML_STATE_OK:
+        if self._gpus.state != machine_pb2.NVML_STATE_OK:
             self._foreign_pids = ForeignPids()  # the next driver may number them otherwise
             return
         probed = [rank for rank in self._ranks.values() if rank.pid and rank.source is Source.PROBE]
         moving = _moving(self._ranks, observation.after_cards)
         if observation.in_pid_namespace:
-            self._foreign_pids.translate(self._cards.cards, probed, self._processes, moving)
-        cards = CardIndex(self._cards.cards)
+            self._foreign_pids.translate(self._gpus.cards, probed, self._processes, moving)
+        gpus = GpuIndex(self._gpus.cards)
         reserved: dict[str, dict[int, int]] = defaultdict(dict)
         for rank in probed:
-            for each in place(rank, cards, observation.monotonic_seconds) if rank.exit is None else ():
+            for each in place(rank, gpus, observation.monotonic_seconds) if rank.exit is None else ():
                 if each.allocator is not None:
                     reserved[each.gpu_uuid][rank.pid] = each.allocator.latest.reserved_bytes
         has_ranks = bool(probed or observation.after_cards)
         hides = observation.in_pid_namespace and not self._foreign_pids.are_foreign
-        for card in self._cards.cards:
-            self._unlisted.check_sum(card, has_moving_rank=any(rank.pid in reserved[card.uuid] for rank in moving))
+        for gpu in self._gpus.cards:
+            self._unlisted.check_sum(gpu, has_moving_rank=any(rank.pid in reserved[gpu.uuid] for rank in moving))
             self._unlisted.account(
-                card, reserved[card.uuid], has_ranks=has_ranks, hides=hides, proven=self._foreign_pids.are_local
+                gpu, reserved[gpu.uuid], has_ranks=has_ranks, hides=hides, proven=self._foreign_pids.are_local
             )
 
-    def _track_unprobed(self, cards: CardIndex, now: float) -> None:
-        """Processes that compute on a card and belong to no probed job become ranks known from NVML alone."""
-        if self._cards.state != machine_pb2.NVML_STATE_OK:
+    def _track_unprobed(self, gpus: GpuIndex, now: float) -> None:
+        """Processes that compute on a GPU and belong to no probed job become ranks known from NVML alone."""
+        if self._gpus.state != machine_pb2.NVML_STATE_OK:
             return
         probed = _by_pid(rank for rank in self._ranks.values() if rank.source is Source.PROBE)
         strangers = {
             f"{process.uid}-{pid}-{process.started_at:.0f}": process
-            for pid in sorted(cards.held_by.keys() - probed.keys())
-            if not all(holder.graphics_only for holder in cards.held_by[pid].values())
+            for pid in sorted(gpus.held_by.keys() - probed.keys())
+            if not all(holder.graphics_only for holder in gpus.held_by[pid].values())
             if (process := self._processes.get(pid)) and self._relative(pid, probed) is None
             if process.command != MPS_SERVER
         }
@@ -127,7 +127,7 @@ class NodeModel:
                 peer = Peer(pid=process.pid, uid=process.uid, user=process.user)
                 self._ranks[key] = RankState(identity, peer, source=Source.NVML)
 
-    def _look_into_deaths(self, observation: Observation) -> None:
+    def _check_for_oom_kills(self, observation: Observation) -> None:
         self._kills.update(observation.oom_kills, observation.monotonic_seconds)
         for rank in self._ranks.values():
             if rank.exit is None and (process := self._processes.get(rank.pid)):
@@ -138,7 +138,7 @@ class NodeModel:
             departed = [event.process_id for event in events if event.HasField("departure")]
             for key in dict.fromkeys([*departed, *gone]):
                 if key in gone:
-                    gone[key].look_into_death(self._kills, observation.at)
+                    gone[key].check_for_oom_kill(self._kills, observation.at)
 
     def _relative(self, pid: int, by_pid: dict[int, RankState]) -> RankState | None:
         """The rank that this process is, or else descends from, or else launched."""
@@ -155,11 +155,11 @@ class NodeModel:
         process = self._processes.get(pid)
         return process.ancestors[0] if process and process.ancestors else None
 
-    def _name_holders(self, cards: CardIndex, placements: dict[str, list[Placement]]) -> None:
+    def _name_holders(self, gpus: GpuIndex, placements: dict[str, list[Placement]]) -> None:
         by_pid = _by_pid(self._ranks.values())
-        for holder in cards.foreign:
+        for holder in gpus.foreign:
             holder.role = machine_pb2.ROLE_OTHER
-        for pid, held in cards.held_by.items():
+        for pid, held in gpus.held_by.items():
             rank, process = self._relative(pid, by_pid), self._processes.get(pid)
             for holder in held.values():
                 if process is not None:
@@ -176,10 +176,10 @@ class NodeModel:
         if event.oom.source == "worker":
             by_oom_killer = self._kills.claim(rank.kill_counters)
             event.kill = collector_pb2.KILL_BY_OOM_KILLER if by_oom_killer else collector_pb2.KILL_UNEXPLAINED
-        elif placement := scene_of(event.oom, placements, self._cards.cards):
-            self._fill_card(event.rank_card, rank, placement)
-            if placement.card:
-                event.card.CopyFrom(placement.card)
+        elif placement := scene_of(event.oom, placements, self._gpus.cards):
+            self._fill_gpu(event.rank_card, rank, placement)
+            if placement.gpu:
+                event.card.CopyFrom(placement.gpu)
 
     def _add_rank(self, node: NodeReport, rank: RankState, placements: list[Placement], now: float) -> None:
         rank.note_time(now)
@@ -197,27 +197,27 @@ class NodeModel:
             host_bytes=process.host_bytes if process and process.HasField("host_bytes") else None,
             cgroup=process.cgroup if process and process.HasField("cgroup") else None,
             ooms=rank.outcomes.take_changed(lambda event: self._describe(event, rank, placements)),
-            census=rank.take_census(now),
+            census=rank.due_breakdown(now),
             exit=rank.exit,
         )
         for placement in placements:
             if placement.allocator or not placement.stray:
-                self._fill_card(report.cards.add(), rank, placement)
+                self._fill_gpu(report.cards.add(), rank, placement)
         rank.unreported_steps = None
         for allocator in rank.allocators.values():
             allocator.reported()
 
-    def _fill_card(self, rank_card: RankCard, rank: RankState, placement: Placement) -> None:
-        allocator, card, own = placement.allocator, placement.card, placement.holder
+    def _fill_gpu(self, rank_card: RankCard, rank: RankState, placement: Placement) -> None:
+        allocator, gpu, own = placement.allocator, placement.gpu, placement.holder
         rank_card.gpu_uuid, rank_card.stray = placement.gpu_uuid, placement.stray
         if allocator is not None:
             rank_card.allocator.CopyFrom(allocator.figures())
             rank_card.unmapped_bytes = allocator.latest.reserved_bytes - rank_card.allocator.reserved_bytes
-        if card is None:  # without NVML the last figures from it would only grow stale
+        if gpu is None:  # without NVML the last figures from it would only grow stale
             return
-        rank_card.gpu_index = card.index
+        rank_card.gpu_index = gpu.index
         if allocator is not None:
-            allocator.assume_capacity(card, own)
+            allocator.assume_capacity(gpu, own)
         if own is not None and own.HasField("used_bytes"):
             rank_card.process_bytes = own.used_bytes
         if allocator is not None and allocator.non_torch_bytes is not None:
@@ -225,14 +225,14 @@ class NodeModel:
         if allocator is not None and allocator.capacity_bytes is not None:
             rank_card.capacity_bytes = allocator.capacity_bytes
         shares: Counter[str] = Counter(stray_bytes=0, other_bytes=0, sibling_bytes=0)
-        for holder in card.holders:
+        for holder in gpu.holders:
             if holder is not own:
                 shares[self._share_of(holder, rank)] += holder.used_bytes or holder.reserved_bytes
         # A rank that is not among the holders is in another PID namespace, and one of the "others" may be itself.
         if own is not None:
             for name, size_bytes in shares.items():
                 # The sum of a partial list is a lower bound. That can raise an alert, but 0 means nothing.
-                if size_bytes or _is_accounted_for(card):
+                if size_bytes or _is_accounted_for(gpu):
                     setattr(rank_card, name, size_bytes)
 
     def _share_of(self, holder: Holder, rank: RankState) -> str:
@@ -258,5 +258,5 @@ def _by_pid(ranks: Iterable[RankState]) -> dict[int, RankState]:
     return {rank.pid: rank for rank in ranks if rank.pid}
 
 
-def _is_accounted_for(card: Card) -> bool:
-    return not card.holders_incomplete and all(holder.HasField("used_bytes") for holder in card.holders)
+def _is_accounted_for(gpu: Card) -> bool:
+    return not gpu.holders_incomplete and all(holder.HasField("used_bytes") for holder in gpu.holders)

@@ -8,7 +8,7 @@ from rankmem_proto.v1.collector_pb2 import OomEvent
 from rankmem_proto.v1.rank_pb2 import Oom
 
 FROZEN_SECONDS = 35.0  # a hang with the GIL held silences the probe too
-FULL_CARD_FREE_BYTES = 512 << 20  # with more than this free, a library had room to start
+FULL_GPU_FREE_BYTES = 512 << 20  # with more than this free, a library had room to start
 _STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 _STOPPED_FROM_OUTSIDE = {status for each in _STOPS for status in (-each, 128 + each)}
 
@@ -53,7 +53,7 @@ class Outcomes:
         self._changed[oom.id] = OomEvent(oom=oom, outcome=collector_pb2.OUTCOME_FATAL, kill=kill)
 
     def take_changed(self, describe: Callable[[OomEvent], None]) -> list[OomEvent]:
-        """`describe` adds the state of the card to an OOM that is being reported for the first time."""
+        """`describe` adds the state of the GPU to an OOM that is being reported for the first time."""
         events, self._changed = list(self._changed.values()), {}
         for event in events:
             if not event.HasField("rank_card"):
@@ -75,4 +75,4 @@ class Outcomes:
 
 
 def _was_full(event: OomEvent) -> bool:
-    return event.card.HasField("free_bytes") and event.card.free_bytes < FULL_CARD_FREE_BYTES
+    return event.card.HasField("free_bytes") and event.card.free_bytes < FULL_GPU_FREE_BYTES

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from rankmem_agent.model.allocator import AllocatorState
-from rankmem_agent.model.kills import NODE_COUNTER, KillLedger
+from rankmem_agent.model.kills import NODE_COUNTER, OomKills
 from rankmem_agent.model.outcomes import Outcomes
 from rankmem_core.forecast.samples import Source
 from rankmem_proto.v1 import collector_pb2
@@ -14,7 +14,7 @@ from rankmem_proto.v1.collector_pb2 import Exit
 from rankmem_proto.v1.observation_pb2 import Peer, RankEvent
 from rankmem_proto.v1.rank_pb2 import Census, HookFault, Identity, Oom, Sample
 
-CENSUS_REPEAT_SECONDS = 60.0  # for a collector that has restarted
+BREAKDOWN_REPEAT_SECONDS = 60.0  # for a collector that has restarted
 
 
 class RankState:
@@ -35,8 +35,8 @@ class RankState:
         self._said_goodbye = False
         self._heard_at = math.inf
         self._steps = 0
-        self._census: Census | None = None
-        self._census_due = -math.inf
+        self._breakdown: Census | None = None
+        self._breakdown_due = -math.inf
 
     @property
     def job(self) -> tuple[int | None, str]:
@@ -53,7 +53,7 @@ class RankState:
         elif kind == "oom":
             self.outcomes.raised(message.oom)
         elif kind == "census":
-            self._census, self._census_due = message.census, -math.inf
+            self._breakdown, self._breakdown_due = message.census, -math.inf
         elif kind == "goodbye":
             self._said_goodbye = True
             self._announced_status = message.goodbye.exit_status if message.goodbye.HasField("exit_status") else None
@@ -68,7 +68,7 @@ class RankState:
     def note_time(self, now: float) -> None:
         self.outcomes.was_silent(now - self._heard_at)
 
-    def look_into_death(self, kills: KillLedger, at: float) -> None:
+    def check_for_oom_kill(self, kills: OomKills, at: float) -> None:
         """Where the kernel keeps the exit status to itself, only the OOM killer's own count makes a death a kill."""
         if self.exit is None or (self.exit.HasField("status") and self.exit.status != -signal.SIGKILL):
             return
@@ -82,11 +82,11 @@ class RankState:
         elif self.exit.HasField("status") and not self._said_goodbye:
             self.outcomes.killed(death, collector_pb2.KILL_UNEXPLAINED)
 
-    def take_census(self, now: float) -> Census | None:
-        if self._census is None or now < self._census_due:
+    def due_breakdown(self, now: float) -> Census | None:
+        if self._breakdown is None or now < self._breakdown_due:
             return None
-        self._census_due = now + CENSUS_REPEAT_SECONDS
-        return self._census
+        self._breakdown_due = now + BREAKDOWN_REPEAT_SECONDS
+        return self._breakdown
 
     def _add(self, sample: Sample, now: float) -> None:
         self.unreported_steps = self._steps = sample.steps

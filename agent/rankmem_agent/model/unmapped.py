@@ -10,7 +10,7 @@ def mapped_only(sample: Allocator, now_bytes: int, most_bytes: int) -> Allocator
     shown = copy.deepcopy(sample)
     shown.allocated_bytes = max(0, sample.allocated_bytes - now_bytes)
     shown.reserved_bytes = max(0, sample.reserved_bytes - now_bytes)
-    # A peak may be from before or after the unmapping. Err low, since too high can be more than the card has.
+    # A peak may be from before or after the unmapping. Err low, since too high can be more than the GPU has.
     for name in ("new_peak_bytes", "high_bytes"):
         if sample.HasField(name):
             setattr(shown, name, max(shown.allocated_bytes, getattr(sample, name) - most_bytes))

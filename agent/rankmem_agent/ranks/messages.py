@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError, Message
 from rankmem_proto.v1.rank_pb2 import Census, HookFault, RankMessage
 
 TEXT_LIMIT = 200
-CARD_LIMIT = 64
-PILE_LIMIT = 8
+GPU_LIMIT = 64
+TENSOR_GROUP_LIMIT = 8
 FAULT_LIMIT, FAULT_NAME_LIMIT, FAULT_DETAIL_LIMIT = 32, 40, 120
 FAULT_COUNT_LIMIT = 1 << 48  # so that the sum over a node still fits in 64 bits
 AXES = ("pp", "tp", "dp", "cp", "ep")
@@ -45,8 +45,8 @@ def check(message: RankMessage, *, first: bool) -> None:
         identity.coordinates.extend(known)
     elif kind == "sample":
         devices = [allocator.device for allocator in message.sample.allocators]
-        if len(set(devices)) < len(devices) or max(devices, default=0) >= CARD_LIMIT:
-            raise RefusedError(f"a Sample has one Allocator for each device, numbered below {CARD_LIMIT}")
+        if len(set(devices)) < len(devices) or max(devices, default=0) >= GPU_LIMIT:
+            raise RefusedError(f"a Sample has one Allocator for each device, numbered below {GPU_LIMIT}")
         for allocator in message.sample.allocators:
             _check_texts(allocator)
         del message.sample.hook_faults[FAULT_LIMIT:]
@@ -55,12 +55,12 @@ def check(message: RankMessage, *, first: bool) -> None:
     elif kind == "oom":
         if not message.oom.id or not (math.isfinite(message.oom.at) and 0 <= message.oom.at < 1e11):
             raise RefusedError("an Oom needs an id and a time in Unix seconds")
-        if len(message.oom.gpu_uuids) > CARD_LIMIT or any(len(uuid) > TEXT_LIMIT for uuid in message.oom.gpu_uuids):
-            raise RefusedError(f"an Oom has at most {CARD_LIMIT} gpu_uuids, of at most {TEXT_LIMIT} characters")
+        if len(message.oom.gpu_uuids) > GPU_LIMIT or any(len(uuid) > TEXT_LIMIT for uuid in message.oom.gpu_uuids):
+            raise RefusedError(f"an Oom has at most {GPU_LIMIT} gpu_uuids, of at most {TEXT_LIMIT} characters")
         _check_texts(message.oom, message.oom.line)
-        _check_census(message.oom.census)
+        _check_breakdown(message.oom.census)
     elif kind == "census":
-        _check_census(message.census)
+        _check_breakdown(message.census)
 
 
 def _shorten(fault: HookFault) -> None:
@@ -70,9 +70,9 @@ def _shorten(fault: HookFault) -> None:
     fault.count = min(fault.count, FAULT_COUNT_LIMIT)
 
 
-def _check_census(census: Census) -> None:
-    if len(census.parts) > CARD_LIMIT or any(len(parts.piles) > PILE_LIMIT for parts in census.parts):
-        raise RefusedError(f"a Census has at most {CARD_LIMIT} Parts, each with at most {PILE_LIMIT} piles")
+def _check_breakdown(census: Census) -> None:
+    if len(census.parts) > GPU_LIMIT or any(len(parts.piles) > TENSOR_GROUP_LIMIT for parts in census.parts):
+        raise RefusedError(f"a Census has at most {GPU_LIMIT} Parts, each with at most {TENSOR_GROUP_LIMIT} piles")
     _check_texts(census.settings, *(pile for parts in census.parts for pile in parts.piles))
 
 

@@ -26,7 +26,7 @@ class Limits:
     streams: int = 512
     processes: int = 512
     jobs: int = 256
-    label_sets: int = 4096  # a rank has one, and one more for each of its cards
+    label_sets: int = 4096  # a rank has one, and one more for each of its GPUs
     kept_bytes: int = 2 << 20
     messages_per_cycle: int = 2048
     bytes_per_cycle: int = 1 << 20
@@ -94,7 +94,7 @@ class Quotas:
     def may_have_extra_cycle(self, user: User) -> bool:
         granted = self._quota(user).extra_cycles.take(self._clock())
         if not granted:
-            allowance = f"{self.limits.extra_cycles_per_second:g} extra looks at the cards a second, for OOMs and exits"
+            allowance = f"{self.limits.extra_cycles_per_second:g} extra looks at the GPUs a second, for OOMs and exits"
             self.refused(user, OverLimitError("cycles", allowance))
         return granted
 

@@ -176,7 +176,7 @@ class RankService:
             process.job_id = message.identity.job_id
         elif kind == "sample":
             process.hook_faults = message.sample.hook_faults
-            reserved = [(card.reserved_bytes, card.reserved_turnover_bytes) for card in message.sample.allocators]
+            reserved = [(gpu.reserved_bytes, gpu.reserved_turnover_bytes) for gpu in message.sample.allocators]
             process.reserving, process.reserved = reserved != process.reserved, reserved
             self._answered(process)
         process.said_goodbye |= kind == "goodbye"

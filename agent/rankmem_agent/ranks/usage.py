@@ -35,7 +35,7 @@ class _ProcessUsage:
         fault_bytes = sum(fault.ByteSize() for fault in message.sample.hook_faults)
         if gpu_uuids == self.gpu_uuids and fault_bytes <= self.sizes.get("hook_faults", 0):
             return self
-        sizes = self.sizes | {"cards": len("".join(gpu_uuids.values()).encode()), "hook_faults": fault_bytes}
+        sizes = self.sizes | {"gpus": len("".join(gpu_uuids.values()).encode()), "hook_faults": fault_bytes}
         return replace(self, gpu_uuids=gpu_uuids, sizes=sizes)
 
 
@@ -69,7 +69,7 @@ class Usage:
             kept_bytes = sum(sum(each.sizes.values()) for each in held)
             _check_limit("size", kept_bytes, limits.kept_bytes, "bytes of identities, breakdowns and hook faults")
         if not self._quotas.may_use_labels(user, after.label_sets()):
-            raise OverLimitError("series", f"{limits.label_sets} different ranks and cards in a quarter of an hour")
+            raise OverLimitError("series", f"{limits.label_sets} different ranks and GPUs in a quarter of an hour")
         processes[process_id], after.renew_at = after, now + RENEW_SECONDS
 
     def release(self, user: User, process_id: str) -> None:

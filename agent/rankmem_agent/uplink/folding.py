@@ -28,8 +28,8 @@ def _add_earlier(rank: RankReport, earlier: RankReport) -> None:
         del rank.cards[:]
         rank.cards.extend(earlier.cards)
         return
-    allocators = {card.gpu_uuid: card.allocator for card in rank.cards if card.HasField("allocator")}
-    for card in earlier.cards:
-        if (allocator := allocators.get(card.gpu_uuid)) is not None:
-            fold_samples(allocator, card.allocator)
-            allocator.in_same_pass &= card.allocator.in_same_pass  # one pass has lasted throughout
+    allocators = {gpu.gpu_uuid: gpu.allocator for gpu in rank.cards if gpu.HasField("allocator")}
+    for gpu in earlier.cards:
+        if (allocator := allocators.get(gpu.gpu_uuid)) is not None:
+            fold_samples(allocator, gpu.allocator)
+            allocator.in_same_pass &= gpu.allocator.in_same_pass  # one pass has lasted throughout

@@ -41,16 +41,16 @@ def _figures(report: NodeReport) -> Iterator[tuple[_Key, int | None, int]]:
     for rank in report.ranks:
         process, ram_bytes = rank.identity.process_id, rank.cgroup.available_bytes
         yield ("ram", process, ""), ram_bytes, ram_bytes
-        for card in rank.cards:
-            allocator, gpu, room_bytes = card.allocator, card.gpu_uuid, _room_bytes(card)
+        for gpu in rank.cards:
+            allocator, uuid, room_bytes = gpu.allocator, gpu.gpu_uuid, _room_bytes(gpu)
             floor = "step_end" if rank.steps else "low"  # a long step ends in few samples
             is_read = rank.HasField("steps") and allocator.HasField(floor)
-            yield ("floor", process, gpu), getattr(allocator, floor).allocated_bytes if is_read else None, room_bytes
-            yield ("peak", process, gpu), allocator.peak_allocated_bytes, room_bytes
-            yield ("capacity", process, gpu), card.capacity_bytes, room_bytes
+            yield ("floor", process, uuid), getattr(allocator, floor).allocated_bytes if is_read else None, room_bytes
+            yield ("peak", process, uuid), allocator.peak_allocated_bytes, room_bytes
+            yield ("capacity", process, uuid), gpu.capacity_bytes, room_bytes
 
 
-def _room_bytes(card: RankCard) -> int:
-    allocator = card.allocator
-    limit_bytes = min(filter(None, (allocator.cap_bytes, card.capacity_bytes, allocator.device_total_bytes)), default=0)
+def _room_bytes(gpu: RankCard) -> int:
+    allocator = gpu.allocator
+    limit_bytes = min(filter(None, (allocator.cap_bytes, gpu.capacity_bytes, allocator.device_total_bytes)), default=0)
     return limit_bytes - allocator.peak_allocated_bytes

@@ -35,7 +35,7 @@ def all_owners(report: NodeReport, collectors: Keys) -> Keys:
 
 
 def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
-    """What one collector gets: its jobs, with the whole state of their cards, and the node if that is its own."""
+    """What one collector gets: its jobs, with the whole state of their GPUs, and the node if that is its own."""
     if len(collectors) <= REPLICAS:
         return report
     part = copy.deepcopy(report)
@@ -45,7 +45,7 @@ def share(report: NodeReport, collector: str, collectors: Keys) -> NodeReport:
             part.elsewhere.add(identity=Identity(process_id=rank.identity.process_id), unprobed=rank.unprobed)
     if collector not in node_owners(report.node, collectors):
         part.jobs_only = True
-        in_use = {card.gpu_uuid for rank in part.ranks for card in rank.cards}
+        in_use = {gpu.gpu_uuid for rank in part.ranks for gpu in rank.cards}
         del part.cards.cards[:]
-        part.cards.cards.extend(card for card in report.cards.cards if card.uuid in in_use)
+        part.cards.cards.extend(gpu for gpu in report.cards.cards if gpu.uuid in in_use)
     return part

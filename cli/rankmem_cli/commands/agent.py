@@ -49,7 +49,7 @@ def agent(
     trust: ClientTrust,
     server_trust: ServerTrust,
 ) -> None:
-    """Watch this node's cards, processes and ranks."""
+    """Watch this node's GPUs, processes and ranks."""
     daemon.quieten_grpc()
     from rankmem_agent.ranks.sockets import claim_socket
     from rankmem_agent.service import AgentSettings, live_sources

@@ -35,7 +35,7 @@ _LIMIT = options.Integer(1)
 @options.flag(
     "--worst-ranks",
     type=options.COUNT,
-    help="Export no cards, and of each job only this many tightest ranks, each stage's fullest, and those in alerts.",
+    help="Export no GPUs, and of each job only this many tightest ranks, each stage's fullest, and those in alerts.",
 )
 def collector(
     listen: Address,

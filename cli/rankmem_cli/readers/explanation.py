@@ -8,14 +8,14 @@ from rankmem_cli.readers.oom_log import LoggedOom, ParsedLog
 from rankmem_cli.readers.oom_message import with_processes
 from rankmem_cli.readers.reading import Reading
 from rankmem_cli.readers.smi_sample import SmiSample, fullest
-from rankmem_core.alerts.findings import CardUse, Finding, ProcessUse, find
+from rankmem_core.alerts.findings import Finding, GpuUse, ProcessUse, find
 from rankmem_core.oom.causes import Cause
 from rankmem_core.oom.context import OomContext
 from rankmem_core.oom.diagnosis import Diagnosis, diagnose, find_rule
 from rankmem_core.processes import OtherProcess
 from rankmem_core.wording import count
 
-_SAME_WITHIN = 0.05  # of the card
+_SAME_WITHIN = 0.05  # of the GPU
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Explanation:
     diagnosis: Diagnosis
     diagnosed: LoggedOom | None
     ooms: list[LoggedOom]
-    cards: list[CardUse]
+    gpus: list[GpuUse]
     processes: list[ProcessUse]
     findings: list[Finding]
     notes: list[str]
 
     @property
     def advice(self) -> list[str]:
-        # After an OOM, that a card is full is no news.
+        # After an OOM, that a GPU is full is no news.
         findings = [finding for finding in self.findings if not (self.ooms and finding.name == "near_full")]
         return list(dict.fromkeys([*self.diagnosis.advice, *(finding.advice for finding in findings)]))
 
@@ -39,16 +39,16 @@ def explain_readings(readings: Sequence[Reading]) -> Explanation:
     logs = [reading.log for reading in readings]
     samples = [sample for reading in readings for sample in reading.samples]
     sample = fullest(samples)
-    findings = find(sample.cards, sample.processes)
+    findings = find(sample.gpus, sample.processes)
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
-    if (samples_seen := sum(bool(one.cards) for one in samples) or len(samples)) > 1:
+    if (samples_seen := sum(bool(one.gpus) for one in samples) or len(samples)) > 1:
         notes.append(f"Of {samples_seen} nvidia-smi samples, the one with the most memory in use is shown.")
     ooms = [oom for log in logs for oom in log.ooms]
     if ooms:
         diagnosed, diagnosis = _diagnose_ooms(ooms, logs, sample)
     else:
         diagnosed, diagnosis = None, _diagnose_without_oom(logs, sample, findings)
-    return Explanation(diagnosis, diagnosed, ooms, sample.cards, sample.processes, findings, notes)
+    return Explanation(diagnosis, diagnosed, ooms, sample.gpus, sample.processes, findings, notes)
 
 
 def _diagnose_ooms(ooms: list[LoggedOom], logs: list[ParsedLog], sample: SmiSample) -> tuple[LoggedOom, Diagnosis]:
@@ -70,7 +70,7 @@ def _diagnose_ooms(ooms: list[LoggedOom], logs: list[ParsedLog], sample: SmiSamp
     diagnosis = diagnose(replace(context, in_use=in_use))
     evidence, unknowns = list(diagnosis.evidence), list(diagnosis.unknowns)
     if context != oom.context:
-        evidence.append("The processes come from nvidia-smi, whose figures for this card agree with the message's.")
+        evidence.append("The processes come from nvidia-smi, whose figures for this GPU agree with the message's.")
     ranks = sorted({one.rank for one in ooms if one.rank is not None})
     if len(ranks) > 1:
         shown = ", ".join(map(str, ranks[:16])) + (", …" if len(ranks) > 16 else "")
@@ -90,16 +90,16 @@ def _diagnose_ooms(ooms: list[LoggedOom], logs: list[ParsedLog], sample: SmiSamp
 
 
 def _with_sample(oom: LoggedOom, sample: SmiSample) -> OomContext:
-    """Names the processes behind a message that names none, if nvidia-smi shows the card in the same state."""
+    """Names the processes behind a message that names none, if nvidia-smi shows the GPU in the same state."""
     context = oom.context
     total, outside = context.total_bytes, context.outside_bytes
     if not total or outside is None or context.others or context.process_bytes is not None:
         return context
-    # A job numbers its cards in its own way, so the figures have to agree as well.
-    cards = [card for card in sample.cards if card.index == context.device or len(sample.cards) == 1]
-    if not cards or abs((cards[0].total_bytes or 0) - total) > _SAME_WITHIN * total:
+    # A job numbers its GPUs in its own way, so the figures have to agree as well.
+    gpus = [gpu for gpu in sample.gpus if gpu.index == context.device or len(sample.gpus) == 1]
+    if not gpus or abs((gpus[0].total_bytes or 0) - total) > _SAME_WITHIN * total:
         return context
-    listed = [OtherProcess(one.pid, one.used_bytes) for one in sample.processes if one.gpu == cards[0].index]
+    listed = [OtherProcess(one.pid, one.used_bytes) for one in sample.processes if one.gpu == gpus[0].index]
     listed_bytes = sum(process.used_bytes or 0 for process in listed)
     if not listed_bytes:
         return context
@@ -118,18 +118,18 @@ def _diagnose_without_oom(logs: list[ParsedLog], sample: SmiSample, findings: li
     if attempts := sum(log.retries for log in logs):
         return Diagnosis(
             Cause.UNKNOWN,
-            "No OOM was raised, but the card was under pressure.",
+            "No OOM was raised, but the GPU was under pressure.",
             evidence=(f"The allocator warned of {count(attempts, 'failed attempt')}; it retries after each.",),
             advice=("Retries slow the job, and often come before an OOM. A slightly smaller batch avoids them.",),
         )
-    if not sample.cards and not sample.processes:
+    if not sample.gpus and not sample.processes:
         return Diagnosis(Cause.UNKNOWN, "Nothing to diagnose: no OOM message and no nvidia-smi output was found.")
-    unknowns = ["How much of each card is live tensors and how much is cache, and how high use peaks between samples."]
+    unknowns = ["How much of each GPU is live tensors and how much is cache, and how high use peaks between samples."]
     if sample.processes and not any(process.used_bytes for process in sample.processes):
         unknowns.append("What each process holds: Windows, WSL and some containers hide it.")
-    if blank := [str(card.index) for card in sample.cards if card.used_bytes is None or not card.total_bytes]:
+    if blank := [str(gpu.index) for gpu in sample.gpus if gpu.used_bytes is None or not gpu.total_bytes]:
         unknowns.append(f"How full GPU {', '.join(blank)} is: a figure is missing or unreadable.")
     summary = f"No OOM message. nvidia-smi shows {count(len(findings), 'finding') if findings else 'nothing amiss'}."
-    if all(card.used_bytes is None for card in sample.cards) and not sample.used_bytes:
+    if all(gpu.used_bytes is None for gpu in sample.gpus) and not sample.used_bytes:
         summary = "No OOM message, and nvidia-smi gives no figures for memory in use."
     return Diagnosis(Cause.UNKNOWN, summary, unknowns=tuple(unknowns))

@@ -33,7 +33,7 @@ def read_message(message: str) -> OomContext:
         private_pools_bytes=sizes["private_pools"],
         process_bytes=sizes["process"],
         unavailable=_unavailable_techniques(message),
-        beyond_any_card="allocatemorethan1eb" in message,
+        beyond_any_gpu="allocatemorethan1eb" in message,
         refused_by_cap="preemptivelyrejected" in message,
     )
     listed = [OtherProcess(int(pid), _bytes(number, unit)) for pid, number, unit in _LISTED_PROCESS.findall(message)]
@@ -41,7 +41,7 @@ def read_message(message: str) -> OomContext:
 
 
 def with_processes(context: OomContext, listed: Sequence[OtherProcess]) -> OomContext:
-    """Adds a list of the card's processes that does not say which one failed, as in a container.
+    """Adds a list of the GPU's processes that does not say which one failed, as in a container.
 
     The failing process is taken to be the smallest one that could hold the allocator's memory.
     """

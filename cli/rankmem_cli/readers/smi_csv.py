@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankmem_cli.readers.lines import Line
-from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_core.alerts.findings import CardUse, ProcessUse
+from rankmem_cli.readers.smi_sample import MOST_GPUS, SmiSample, read_size
+from rankmem_core.alerts.findings import GpuUse, ProcessUse
 
 _LONGEST_ROW = 4000
-_MOST_UNNAMED_CARDS = 16
+_MOST_UNNAMED_GPUS = 16
 _COMMAND = re.compile(r"--query-(?:gpu|compute-apps)[= ]['\"]?([\w.,]{1,1000})")
 _HEADER_LIKE = re.compile(r"(?i)memory[._ -]?(?:used|total|free)|used[_ -]?(?:gpu[_ -]?)?memory")
 _HEADING = re.compile(r"(.*?)(?:[\[(_ ]([KMG]?)(?:[_ ]?i)?[_ ]?B[\])]?)?", re.IGNORECASE)
@@ -61,8 +61,8 @@ def read_csv(lines: Sequence[Line]) -> list[SmiSample]:
             tables.append(table)
         elif tables and (row := _row(tables[-1], line.text)):
             tables[-1].rows.append(row)
-    read = (_process_samples(table) if "pid" in table.columns else _card_samples(table) for table in tables)
-    return [sample for samples in read for sample in samples if sample.cards or sample.processes]
+    read = (_process_samples(table) if "pid" in table.columns else _gpu_samples(table) for table in tables)
+    return [sample for samples in read for sample in samples if sample.gpus or sample.processes]
 
 
 def has_unlabelled_rows(lines: Sequence[Line]) -> bool:
@@ -111,26 +111,26 @@ def _number(cell: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _card_samples(table: _Table) -> Iterator[SmiSample]:
+def _gpu_samples(table: _Table) -> Iterator[SmiSample]:
     identity = next((column for column in ("index", "uuid", "bus") if column in table.columns), None)
     sample, moment = SmiSample(), None
     seen: set[str | None] = set()
     for row in table.rows:
         if identity:
             repeats = row[identity] in seen
-        elif row.get("time"):  # the cards of one sample are stamped within milliseconds of each other
+        elif row.get("time"):  # the GPUs of one sample are stamped within milliseconds of each other
             repeats = row["time"].partition(".")[0] != moment
         else:
-            repeats = len(table.rows) > _MOST_UNNAMED_CARDS
-        if repeats or len(sample.cards) >= MOST_CARDS:
+            repeats = len(table.rows) > _MOST_UNNAMED_GPUS
+        if repeats or len(sample.gpus) >= MOST_GPUS:
             yield sample
             sample, seen = SmiSample(), set()
         seen.add(row.get(identity or "index"))
         moment = row.get("time", "").partition(".")[0]
         index = _number(row.get("index", ""))
-        index = len(sample.cards) if index is None else index
-        sample.cards.append(CardUse(index, row.get("name") or row.get("model"), *_used_and_total(table, row)))
-        sample.card_indices.update({row[column]: index for column in ("uuid", "bus") if column in row})
+        index = len(sample.gpus) if index is None else index
+        sample.gpus.append(GpuUse(index, row.get("name") or row.get("model"), *_used_and_total(table, row)))
+        sample.gpu_indices.update({row[column]: index for column in ("uuid", "bus") if column in row})
     yield sample
 
 
@@ -147,15 +147,15 @@ def _process_samples(table: _Table) -> Iterator[SmiSample]:
     sample = SmiSample()
     seen: set[tuple[str, str | None, int]] = set()
     for row in table.rows:
-        card, pid = row.get("uuid") or row.get("bus") or "", _number(row["pid"]) or 0
-        # With no card named, a PID that comes again at the same time is on another card.
-        key = (card, row.get("index"), pid)
-        if key in seen and (card or "index" in row or "time" in row):
+        gpu, pid = row.get("uuid") or row.get("bus") or "", _number(row["pid"]) or 0
+        # With no GPU named, a PID that comes again at the same time is on another GPU.
+        key = (gpu, row.get("index"), pid)
+        if key in seen and (gpu or "index" in row or "time" in row):
             yield sample
             sample, seen = SmiSample(), set()
         seen.add(key)
         sample.processes.append(
             ProcessUse(_number(row.get("index", "")), pid, row.get("name") or None, table.size(row, "used"))
         )
-        sample.process_cards.append(card)
+        sample.process_gpus.append(gpu)
     yield sample

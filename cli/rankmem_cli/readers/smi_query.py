@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rankmem_cli.readers.lines import Line
-from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_core.alerts.findings import CardUse, ProcessUse
+from rankmem_cli.readers.smi_sample import MOST_GPUS, SmiSample, read_size
+from rankmem_core.alerts.findings import GpuUse, ProcessUse
 
-_CARD_HEADING = re.compile(r"GPU [0-9A-Fa-fXx]{4,8}:[0-9A-Fa-fXx]{1,2}:[0-9A-Fa-fXx]{1,2}\.\w")
+_GPU_HEADING = re.compile(r"GPU [0-9A-Fa-fXx]{4,8}:[0-9A-Fa-fXx]{1,2}:[0-9A-Fa-fXx]{1,2}\.\w")
 _ELEMENT = re.compile(r"<(?:\w{1,20}:)?(\w{1,40})(?:\s[^<>]{0,200})?>(?:<!\[CDATA\[)?([^<]{0,300}?)(?:\]\]>)?(?=<|\Z)")
 _XML_NAMES = {"nvidia_smi_log": "attached gpus", "pid": "process id", "process_name": "name"}
 _MEMORY_FIELDS = ("total", "reserved", "used", "free")
@@ -26,7 +26,7 @@ def read_queries(lines: Sequence[Line]) -> list[SmiSample]:
 def _text_fields(lines: Sequence[Line]) -> Iterator[tuple[str, str]]:
     for line in lines:
         name, _, value = line.text.partition(":")
-        if _CARD_HEADING.match(line.text):
+        if _GPU_HEADING.match(line.text):
             yield "gpu", ""
         elif (name := " ".join(name.lower().split())) != "gpu":  # "Gpu : 5 %" is a utilisation
             yield name, value.strip()
@@ -41,21 +41,21 @@ def _samples(fields: Iterable[tuple[str, str]]) -> list[SmiSample]:
     samples = [SmiSample()]
     in_memory = in_process = False
     for name, value in fields:
-        cards, processes = samples[-1].cards, samples[-1].processes
-        if name == "attached gpus" or len(cards) > MOST_CARDS:
+        gpus, processes = samples[-1].gpus, samples[-1].processes
+        if name == "attached gpus" or len(gpus) > MOST_GPUS:
             samples.append(SmiSample())
             in_memory = in_process = False
-        elif name == "gpu" or (name in ("fb memory usage", "product name") and not cards):
-            # The report gives no index, but lists cards in its order. "Minor Number" is another thing.
-            cards.append(CardUse(len(cards), value or None))
+        elif name == "gpu" or (name in ("fb memory usage", "product name") and not gpus):
+            # The report gives no index, but lists GPUs in its order. "Minor Number" is another thing.
+            gpus.append(GpuUse(len(gpus), value or None))
         elif name == "product name":
-            cards[-1] = replace(cards[-1], name=value)
-        elif in_memory and name == "total":  # the card's own block follows its MIG devices', and replaces them
-            cards[-1] = replace(cards[-1], total_bytes=read_size(value))
+            gpus[-1] = replace(gpus[-1], name=value)
+        elif in_memory and name == "total":  # the GPU's own block follows its MIG devices', and replaces them
+            gpus[-1] = replace(gpus[-1], total_bytes=read_size(value))
         elif in_memory and name == "used":
-            cards[-1] = replace(cards[-1], used_bytes=read_size(value))
+            gpus[-1] = replace(gpus[-1], used_bytes=read_size(value))
         elif name == "process id" and value.isdecimal() and len(value) <= 10:
-            processes.append(ProcessUse(cards[-1].index if cards else None, int(value)))
+            processes.append(ProcessUse(gpus[-1].index if gpus else None, int(value)))
             in_process = True
         elif in_process and name == "type":
             processes[-1] = replace(processes[-1], graphics_only=value == "G")
@@ -64,6 +64,6 @@ def _samples(fields: Iterable[tuple[str, str]]) -> list[SmiSample]:
         elif in_process and name in ("used gpu memory", "used memory"):
             processes[-1] = replace(processes[-1], used_bytes=read_size(value))
             in_process = False
-        opens_memory = name in ("fb memory usage", "memory usage") and bool(samples[-1].cards)
+        opens_memory = name in ("fb memory usage", "memory usage") and bool(samples[-1].gpus)
         in_memory = opens_memory or (in_memory and name in _MEMORY_FIELDS)
-    return [sample for sample in samples if sample.cards or sample.processes]
+    return [sample for sample in samples if sample.gpus or sample.processes]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankmem_cli.readers.lines import Line
-from rankmem_cli.readers.smi_sample import MOST_CARDS, SmiSample, read_size
-from rankmem_core.alerts.findings import CardUse, ProcessUse
+from rankmem_cli.readers.smi_sample import MOST_GPUS, SmiSample, read_size
+from rankmem_core.alerts.findings import GpuUse, ProcessUse
 
 _ROW = re.compile(
     r"""(?P<banner>NVIDIA-SMI\s\d)
@@ -45,7 +45,7 @@ def read_tables(lines: Sequence[Line]) -> list[SmiSample]:
 
 def _samples(text: str) -> list[SmiSample]:
     samples = [SmiSample()]
-    awaits_memory = False  # a card's name comes a row above its memory
+    awaits_memory = False  # a GPU's name comes a row above its memory
     listed: set[tuple[int | None, int]] = set()
 
     def begin_sample() -> None:
@@ -53,14 +53,14 @@ def _samples(text: str) -> list[SmiSample]:
         listed.clear()
 
     for row in _ROW.finditer(text):
-        cards = samples[-1].cards
+        gpus = samples[-1].gpus
         if row["total"] and awaits_memory:
-            cards[-1] = replace(cards[-1], used_bytes=read_size(row["used"]), total_bytes=read_size(row["total"]))
-        elif card := _card(row):
-            repeats = card.index is not None and any(card.index == other.index for other in cards)
-            if repeats or samples[-1].processes or len(cards) >= MOST_CARDS:
+            gpus[-1] = replace(gpus[-1], used_bytes=read_size(row["used"]), total_bytes=read_size(row["total"]))
+        elif gpu := _gpu(row):
+            repeats = gpu.index is not None and any(gpu.index == other.index for other in gpus)
+            if repeats or samples[-1].processes or len(gpus) >= MOST_GPUS:
                 begin_sample()
-            samples[-1].cards.append(card)
+            samples[-1].gpus.append(gpu)
         elif process := _process(row):
             if (process.gpu, process.pid) in listed:
                 begin_sample()
@@ -69,14 +69,14 @@ def _samples(text: str) -> list[SmiSample]:
         elif row["banner"]:
             begin_sample()
         awaits_memory = bool(row["index"])
-    return [sample for sample in samples if sample.cards or sample.processes]
+    return [sample for sample in samples if sample.gpus or sample.processes]
 
 
-def _card(row: re.Match[str]) -> CardUse | None:
+def _gpu(row: re.Match[str]) -> GpuUse | None:
     if row["index"]:
-        return CardUse(int(row["index"]), row["model"])
-    # Of the memory rows with no name above them, only a card's has a utilisation; MIG's and BAR1's do not.
-    return CardUse(None, None, read_size(row["used"]), read_size(row["total"])) if row["utilisation"] else None
+        return GpuUse(int(row["index"]), row["model"])
+    # Of the memory rows with no name above them, only a GPU's has a utilisation; MIG's and BAR1's do not.
+    return GpuUse(None, None, read_size(row["used"]), read_size(row["total"])) if row["utilisation"] else None
 
 
 def _process(row: re.Match[str]) -> ProcessUse | None:
@@ -89,8 +89,8 @@ def _process(row: re.Match[str]) -> ProcessUse | None:
 
 
 def _numbered(sample: SmiSample) -> SmiSample:
-    """Numbers cards whose first row is missing by their place in the table."""
-    known = ((card.index - place) for place, card in enumerate(sample.cards) if card.index is not None)
+    """Numbers GPUs whose first row is missing by their place in the table."""
+    known = ((gpu.index - place) for place, gpu in enumerate(sample.gpus) if gpu.index is not None)
     first = max(next(known, 0), 0)
-    cards = [replace(card, index=first + at) if card.index is None else card for at, card in enumerate(sample.cards)]
-    return SmiSample(cards, sample.processes)
+    gpus = [replace(gpu, index=first + at) if gpu.index is None else gpu for at, gpu in enumerate(sample.gpus)]
+    return SmiSample(gpus, sample.processes)

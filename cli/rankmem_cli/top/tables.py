@@ -20,7 +20,7 @@ class JobTable:
         state = max(16, 2 + _widest((row.verdict.label for row in rows), "state", 16))
         before = [Column("state", state), Column("job", name), Column("user", user), Column("ranks", 5, True)]
         self.columns = _around_bar(
-            before, "fullest card", [Column("headroom", 9, True), Column("OOM in", 7, True)], width
+            before, "fullest GPU", [Column("headroom", 9, True), Column("OOM in", 7, True)], width
         )
 
     def line(self, row: JobRow, *, is_chosen: bool = False) -> Text:
@@ -52,7 +52,7 @@ class RankTable:
         ]
         last = "headroom" if self._whole_bytes else "host RAM"
         after = [Column("peak", 9, True), Column(last, 9, True), Column("OOM in", 7, True)]
-        self.columns = _around_bar(before, "card at its peak", after, width)
+        self.columns = _around_bar(before, "GPU at its peak", after, width)
 
     def line(self, rank: RankView, *, is_chosen: bool = False) -> Text:
         cells = [

@@ -27,7 +27,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     _PEAK: ("peak allocated", size),
     "cached_bytes": ("cached", size),
     "non_torch_bytes": ("non-torch", size),
-    "process_bytes": ("on the card", size),
+    "process_bytes": ("on the GPU", size),
     "headroom_bytes": ("headroom", size),
     "parameters": ("parameters", _amount),
     "trainable_parameters": ("trainable", _amount),

@@ -30,7 +30,7 @@ def as_text(explanation: Explanation) -> str:
     sections = [
         click.style(_wrapped(headline), bold=True),
         _section("Evidence", evidence),
-        _section("Cards", _cards(explanation)),
+        _section("GPUs", _gpus(explanation)),
         _section("Findings", (f"{finding.name}: {finding.summary}" for finding in explanation.findings)),
         _section("What to do", explanation.advice),
         _section("What the text cannot tell", diagnosis.unknowns),
@@ -51,7 +51,7 @@ def as_json(explanation: Explanation) -> dict[str, object]:
         "unknowns": diagnosis.unknowns,
         "notes": explanation.notes,
         "ooms": [_oom_json(oom) for oom in explanation.ooms],
-        "gpus": [asdict(card) for card in explanation.cards],
+        "gpus": [asdict(gpu) for gpu in explanation.gpus],
         "processes": [asdict(process) for process in explanation.processes],
         "findings": [{"name": one.name, "gpu": one.gpu, "summary": one.summary} for one in explanation.findings],
     }
@@ -82,13 +82,13 @@ def _circumstances(explanation: Explanation) -> Iterator[str]:
         yield f"The log shows these in use: {', '.join(names)}."
 
 
-def _cards(explanation: Explanation) -> Iterator[str]:
-    cards = {card.index: card for card in explanation.cards}
-    for index in dict.fromkeys([*cards, *(process.gpu for process in explanation.processes)]):
-        line = "Card not named" if index is None else f"GPU {index}"
-        if card := cards.get(index):
-            model = f" ({card.name})" if card.name else ""
-            line += f"{model}: {_size(card.used_bytes)} of {_size(card.total_bytes)}"
+def _gpus(explanation: Explanation) -> Iterator[str]:
+    gpus = {gpu.index: gpu for gpu in explanation.gpus}
+    for index in dict.fromkeys([*gpus, *(process.gpu for process in explanation.processes)]):
+        line = "GPU not named" if index is None else f"GPU {index}"
+        if gpu := gpus.get(index):
+            model = f" ({gpu.name})" if gpu.name else ""
+            line += f"{model}: {_size(gpu.used_bytes)} of {_size(gpu.total_bytes)}"
         here = sorted(
             (one for one in explanation.processes if one.gpu == index), key=lambda one: -(one.used_bytes or 0)
         )

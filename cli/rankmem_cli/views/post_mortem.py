@@ -38,7 +38,7 @@ def post_mortem(job: JobReport) -> Iterator[RenderableType]:
         yield from _indented([f"It needed at least {size(oom.needed_bytes)} more."])
     yield from _indented(f"Not known: {lower_first(unknown)}" for unknown in oom.unknowns)
     if oom.breakdown:
-        yield _text(f"The card's {size(sum(oom.breakdown.values()))} at that moment:", "bold")
+        yield _text(f"The GPU's {size(sum(oom.breakdown.values()))} at that moment:", "bold")
         yield Padding.indent(_breakdown(oom.breakdown, oom.largest_free_bytes), 2)
     if oom.settings != NO_SETTINGS:
         yield _text("Settings in effect:", "bold")

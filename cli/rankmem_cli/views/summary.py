@@ -67,7 +67,7 @@ def _heading(job: JobReport) -> str:
 def _table(ranks: Sequence[ReportedRank]) -> Table:
     columns = {**_COLUMNS, "headroom": "headroom_bytes"}
     if any(not rank.probed for rank in ranks):
-        columns["on card"] = "process_bytes"
+        columns["on GPU"] = "process_bytes"
     if any(rank.gpu_uuid is None for rank in ranks):
         columns["host RAM"] = "host_bytes"
     places = {"rank": "rank"}
@@ -88,17 +88,17 @@ def _table(ranks: Sequence[ReportedRank]) -> Table:
 
 def _remarks(job: JobReport, ranks: Sequence[ReportedRank]) -> Iterator[str]:
     """`ranks` are the tightest first."""
-    on_cards = [rank for rank in ranks if rank.need_bytes]
-    if not on_cards and any(fault.hook == "allocator" for rank in ranks for fault in rank.hook_faults or ()):
+    on_gpus = [rank for rank in ranks if rank.need_bytes]
+    if not on_gpus and any(fault.hook == "allocator" for rank in ranks for fault in rank.hook_faults or ()):
         yield "No GPU memory was seen, though the job may have used some."
-    elif not on_cards:
+    elif not on_gpus:
         yield "No rank allocated GPU memory, so only host memory is shown."
-    elif not any(rank.probed for rank in on_cards):
+    elif not any(rank.probed for rank in on_gpus):
         yield "The job had no probe: these are NVML's figures, which include its cache."
-    elif all(rank.headroom_bytes is None for rank in on_cards):
+    elif all(rank.headroom_bytes is None for rank in on_gpus):
         yield "NVML gave no figures, so this is the allocator's side only."
-    if len(on_cards) > 1:
-        yield _fullest(on_cards)
+    if len(on_gpus) > 1:
+        yield _fullest(on_gpus)
     if len(ranks) < (job.world_size or 0):
         yield "To see ranks on other nodes, give every node's `rankmem run` the same --collector."
     if job.caught_ooms:

@@ -39,7 +39,7 @@ class JobRecorder:
         """A value that changes whenever something happens that should be on disk at once."""
         job, alerts = self.job, self.job.alerts
         ooms = job.ooms.counts["fatal"], job.ooms.counts["unknown"]
-        if len(job.roster.live) > LARGE_JOB_RANKS:
+        if len(job.ranks.live) > LARGE_JOB_RANKS:
             return job.ended_at, ooms
         last_fired_at = alerts.history[-1].fired_at if alerts.history else None
         return job.ended_at, ooms, last_fired_at, len(alerts.firing)
@@ -56,11 +56,11 @@ class JobRecorder:
     async def record(self, fleet: Fleet, *, with_timeline: bool, closing: bool = False) -> Record:
         """A copy of the job as it stands, which another thread may use."""
         ranks, links = [], set(self.first_links)
-        for number, process in enumerate(self.job.roster.notable(), 1):
+        for number, process in enumerate(self.job.ranks.notable(), 1):
             ranks.append(rank_report(process, self.job, fleet))
             if number % RANKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        links.update(*map(self._links, self.job.roster.latest()))
+        links.update(*map(self._links, self.job.ranks.latest()))
         report, at = job_report(self.job, fleet, ranks), fleet.wall_clock()
         state = "unknown" if closing and report.ended_at is None else ending(report)
         if fleet.is_lost(self.job):

@@ -115,13 +115,13 @@ class History:
         if job not in self._recorders:
             self._recorders[job] = JobRecorder(job, processes, self._fleet.clock())
         recorder = self._recorders[job]
-        job.roster.settle()
+        job.ranks.settle()
         for process in processes:
             if process.number is not None:
                 recorder.timeline.add(at, process.track)
 
     def _recorders_of(self, uid: int | None) -> list[JobRecorder]:
-        return [recorder for job, recorder in self._recorders.items() if uid in (None, job.uid) and job.roster.latest()]
+        return [recorder for job, recorder in self._recorders.items() if uid in (None, job.uid) and job.ranks.latest()]
 
     async def _store_all(self) -> None:
         now = self._fleet.clock()
@@ -135,7 +135,7 @@ class History:
         if self._store is None:
             return True
         events, seconds = recorder.events(), CLOSING_WRITE_SECONDS if closing else WRITE_SECONDS
-        if not recorder.job.roster.latest():  # its processes turned out to belong to another job
+        if not recorder.job.ranks.latest():  # its processes turned out to belong to another job
             saved = not recorder.is_stored or await self._write(lambda store: store.forget(recorder.record_id), seconds)
         else:
             try:

@@ -129,16 +129,16 @@ class Timeline:
 
 
 def _figures(track: RankTrack) -> tuple[int | None, ...]:
-    card = track.tightest
-    if card is None:
+    gpu = track.tightest
+    if gpu is None:
         return track.steps, *[None] * (len(COLUMNS) - 1)
-    allocator = card.latest.allocator
+    allocator = gpu.latest.allocator
     return (
         track.steps,
         min((allocator.low or allocator).allocated_bytes, allocator.allocated_bytes) if allocator else None,
-        card.recent_peak_bytes,
+        gpu.recent_peak_bytes,
         allocator.reserved_bytes if allocator else None,
-        card.latest.process_bytes,
-        card.limit_bytes,
-        card.headroom_bytes,
+        gpu.latest.process_bytes,
+        gpu.limit_bytes,
+        gpu.headroom_bytes,
     )

@@ -12,14 +12,14 @@ def check(report: NodeReport) -> None:
     if not report.node:
         raise ValueError("a report needs a node")
     times, labels = [report.monotonic_seconds, report.at], [report.node]
-    for card in report.cards.cards:
-        labels += card.uuid, card.name
+    for gpu in report.cards.cards:
+        labels += gpu.uuid, gpu.name
     for rank in report.ranks:
         identity = rank.identity
         if not (identity.process_id and identity.job_id):
             raise ValueError("each rank needs a process_id and a job_id")
         labels += rank.user, identity.job_id, identity.program, identity.account, identity.namespace
-        labels += [card.gpu_uuid for card in rank.cards]
+        labels += [gpu.gpu_uuid for gpu in rank.cards]
         times += [event.oom.at for event in rank.ooms]
     if not all(map(math.isfinite, times)) or not report.age_seconds >= 0:
         raise ValueError("a report's times must be numbers")

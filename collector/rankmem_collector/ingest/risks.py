@@ -23,7 +23,7 @@ def add_risks(answer: CollectorMessage, report: NodeReport, fleet: Fleet) -> Non
         if job and (condition := warning_of(job)):
             risk = answer.risks[process_id]
             risk.CopyFrom(_risk(condition))
-            risk.print = process is job.roster.first_live  # launchers often show only the first rank's output
+            risk.print = process is job.ranks.first_live  # launchers often show only the first rank's output
 
 
 @functools.lru_cache(maxsize=256)  # a large job's thousands of ranks are all told the same

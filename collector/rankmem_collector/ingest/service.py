@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import grpc
 from google.protobuf.message import DecodeError
 
-from rankmem_collector.access import Gate
+from rankmem_collector.access import AccessControl
 from rankmem_collector.ingest.checks import check
 from rankmem_collector.ingest.pace import Pacer
 from rankmem_collector.ingest.risks import warning_of
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class IngestService:
-    def __init__(self, fleet: Fleet, health: Health, gate: Gate) -> None:
-        self._fleet, self._health, self._gate = fleet, health, gate
+    def __init__(self, fleet: Fleet, health: Health, access: AccessControl) -> None:
+        self._fleet, self._health, self._access = fleet, health, access
         self._pacer = Pacer(fleet.clock)
         self._streams: set[Stream] = set()
         self._warnings: WeakKeyDictionary[Job, object] = WeakKeyDictionary()  # the last that each job was told
@@ -35,7 +35,7 @@ class IngestService:
         return rpc.handlers(rpc.COLLECTOR_SERVICE, Report=self._serve)
 
     async def _serve(self, requests: AsyncIterator[bytes], context: Any) -> None:
-        await self._gate.admit(context, Role.AGENT)
+        await self._access.admit(context, Role.AGENT)
         stream = Stream(context, self._fleet)
         self._streams.add(stream)
         passing_on = asyncio.create_task(stream.pass_on_warnings())
@@ -52,7 +52,7 @@ class IngestService:
             if self._fleet.clock() - read_at > SILENT_SECONDS + stream.pace.quiet_seconds:
                 # It may have lain in a buffer while we were frozen. On a new stream it comes with its true age.
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "the stream was silent for too long")
-            await self._gate.admit(context, Role.AGENT)  # its token may have been withdrawn since
+            await self._access.admit(context, Role.AGENT)  # its token may have been withdrawn since
             try:
                 check(report := NodeReport.FromString(data))
             except (DecodeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The series of a node and its cards."""
+"""The series of a node and its GPUs."""
 
 from rankmem_collector.metrics.text import Lines, labels
 from rankmem_collector.state import decode
@@ -30,17 +30,17 @@ def add_node(out: Lines, report: NodeReport) -> None:
         out.add("node_host_available_bytes", node, report.host.available_bytes)
 
 
-def add_cards(out: Lines, report: NodeReport) -> None:
+def add_gpus(out: Lines, report: NodeReport) -> None:
     node = labels(node=report.node)
-    for card in report.cards.cards:
-        of_card = node + labels(gpu_uuid=card.uuid)
-        out.add("gpu_info", of_card + labels(gpu_index=card.index, model=card.name), 1)
+    for gpu in report.cards.cards:
+        of_gpu = node + labels(gpu_uuid=gpu.uuid)
+        out.add("gpu_info", of_gpu + labels(gpu_index=gpu.index, model=gpu.name), 1)
         for field in ("total_bytes", "used_bytes", "free_bytes", "driver_bytes"):
-            out.add(f"gpu_{field}", of_card, decode.known(card, field))
-        if card.holders_incomplete:
+            out.add(f"gpu_{field}", of_gpu, decode.known(gpu, field))
+        if gpu.holders_incomplete:
             continue
-        holders = list(card.holders)
-        out.add("gpu_processes", of_card, len(holders))
+        holders = list(gpu.holders)
+        out.add("gpu_processes", of_gpu, len(holders))
         if all(holder.HasField("used_bytes") for holder in holders):
             for role, kind in _HOLDERS.items():
-                out.add("gpu_held_bytes", of_card + kind, sum(each.used_bytes for each in holders if each.role == role))
+                out.add("gpu_held_bytes", of_gpu + kind, sum(each.used_bytes for each in holders if each.role == role))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rankmem_collector.metrics.jobs import add_events, add_job, add_rank
-from rankmem_collector.metrics.nodes import add_cards, add_node
+from rankmem_collector.metrics.nodes import add_gpus, add_node
 from rankmem_collector.metrics.text import Block, Lines, labels
 from rankmem_collector.state.fleet import Fleet
 from rankmem_collector.state.job import Job
@@ -20,7 +20,7 @@ def blocks(fleet: Fleet, worst_ranks: int | None = None) -> Iterator[Block]:
         if not fleet.is_silent(name):
             add_node(out := Lines(), node.report)
             if worst_ranks is None:
-                add_cards(out, node.report)
+                add_gpus(out, node.report)
             yield out.block()
     for job in list(fleet.jobs()):
         if job.ended_at is None:
@@ -40,9 +40,9 @@ def blocks(fleet: Fleet, worst_ranks: int | None = None) -> Iterator[Block]:
 
 
 def _rank_blocks(job: Job, fleet: Fleet) -> Iterator[Block]:
-    job.roster.settle()
+    job.ranks.settle()
     nodes: dict[str, list[Process]] = defaultdict(list)
-    for process in job.roster.live.values():
+    for process in job.ranks.live.values():
         nodes[process.track.node].append(process)
     for name, processes in nodes.items():
         if not fleet.is_silent(name):

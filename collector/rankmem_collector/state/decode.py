@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level
+from rankmem_core.forecast.samples import AllocatorSample, GpuSample, HostSample, Level
 from rankmem_core.oom.breakdown import Breakdown, DeviceBreakdown, Settings, TensorGroup
 from rankmem_core.oom.log import Outcome
 from rankmem_core.processes import OtherProcess, Role
@@ -24,16 +24,16 @@ def known(message: Message | None, name: str) -> Any:
     return getattr(message, name) if message is not None and message.HasField(name) else None
 
 
-def card_sample(seconds: float, rank: RankReport, rank_card: RankCard, card: Card | None) -> CardSample:
+def gpu_sample(seconds: float, rank: RankReport, rank_card: RankCard, gpu: Card | None) -> GpuSample:
     allocator = known(rank_card, "allocator")
-    others = [other_process(holder, rank) for holder in card.holders] if card and rank_card.other_bytes else ()
-    return CardSample(
+    others = [other_process(holder, rank) for holder in gpu.holders] if gpu and rank_card.other_bytes else ()
+    return GpuSample(
         seconds=seconds,
         steps=known(rank, "steps"),
         allocator=None if allocator is None else _allocator(allocator),
-        total_bytes=known(card, "total_bytes") or known(allocator, "device_total_bytes"),
+        total_bytes=known(gpu, "total_bytes") or known(allocator, "device_total_bytes"),
         capacity_bytes=known(rank_card, "capacity_bytes"),
-        free_bytes=known(card, "free_bytes"),
+        free_bytes=known(gpu, "free_bytes"),
         process_bytes=known(rank_card, "process_bytes"),
         non_torch_bytes=known(rank_card, "non_torch_bytes"),
         stray_bytes=known(rank_card, "stray_bytes"),

@@ -68,7 +68,7 @@ class Fleet:
 
     def is_lost(self, job: Job) -> bool:
         """Whether every node that it still has ranks on has been silent for minutes. A report undoes it."""
-        nodes = {process.track.node for process in job.roster.live.values()}
+        nodes = {process.track.node for process in job.ranks.live.values()}
         return bool(nodes) and all(self._silence_seconds(node) > LOST_SECONDS for node in nodes)
 
     def active_alerts(self, job: Job) -> list[Alert]:
@@ -82,7 +82,7 @@ class Fleet:
     def find(self, node: str, process_id: str) -> tuple[Job, Process] | None:
         key = _process_key(node, process_id)
         job = self._nodes[node].jobs_of.get(key) if node in self._nodes else None
-        return (job, job.roster.live[key]) if job else None
+        return (job, job.ranks.live[key]) if job else None
 
     def ingest(self, report: NodeReport, quiet_seconds: float = 0.0) -> set[Job]:
         """Returns the jobs that the report was about. The node's next report may take `quiet_seconds`."""
@@ -101,11 +101,11 @@ class Fleet:
             node.audible_since = now
         node.report, node.sequences[report.agent_id] = report, report.sequence
         node.heard_at, node.quiet_seconds = max(node.heard_at, made_at), quiet_seconds
-        cards = {card.uuid: card for card in report.cards.cards}
+        gpus = {gpu.uuid: gpu for gpu in report.cards.cards}
         jobs: dict[Job, list[Process]] = {}
         for rank in report.ranks:
             if self._admits(node, rank):
-                job, process = self._take_rank(node, report, rank, cards, made_at)
+                job, process = self._take_rank(node, report, rank, gpus, made_at)
                 jobs.setdefault(job, []).append(process)
         for rank in report.elsewhere:
             if (process_id := _process_key(report.node, rank.identity.process_id)) in node.jobs_of:
@@ -125,7 +125,7 @@ class Fleet:
             for process_id, job in list(node.jobs_of.items()):
                 if process_id not in node.jobs_of:
                     continue  # its job was given up
-                process = job.roster.live[process_id]
+                process = job.ranks.live[process_id]
                 last_chance = max(process.heard_at, node.audible_since) + MISSING_SECONDS
                 is_superseded = process.number is None and now - node.heard_at > LOST_SECONDS
                 if forgotten and self.is_lost(job):
@@ -150,7 +150,7 @@ class Fleet:
 
     def _give_up(self, job: Job) -> None:
         """Forgets a lost job. Nothing says that it ended, so history keeps it as it last was."""
-        for process_id, process in job.roster.live.items():
+        for process_id, process in job.ranks.live.items():
             del self._nodes[process.track.node].jobs_of[process_id]
         self._let_go({job})
 
@@ -176,22 +176,22 @@ class Fleet:
             del self._nodes[report.node]
 
     def _take_rank(
-        self, node: Node, report: NodeReport, rank: RankReport, cards: Mapping[str, Card], made_at: float
+        self, node: Node, report: NodeReport, rank: RankReport, gpus: Mapping[str, Card], made_at: float
     ) -> tuple[Job, Process]:
         process_id = _process_key(report.node, rank.identity.process_id)
         job, before = self._job_for(rank, report.at, made_at), node.jobs_of.get(process_id)
         if before is not job:
-            job.roster.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
+            job.ranks.live[process_id] = self._leave(before, process_id) if before else Process(report, rank)
             job.run_ids.add(rank.identity.run_id)
             job.ended_at = None
             self.live_ranks += before is None
             node.jobs_of[process_id] = job
-        process = job.roster.live[process_id]
+        process = job.ranks.live[process_id]
         process.heard_at = made_at
         # A late OOM counts as new, so that it pages. If a replica has paged for it, the two alerts end together.
         job.heard_at = self.clock() if rank.ooms and not rank.announced else made_at
-        if process.update(report, rank, cards) or before is not job:
-            job.roster.changed(process)
+        if process.update(report, rank, gpus) or before is not job:
+            job.ranks.changed(process)
         for event in rank.ooms:
             job.take_oom(event, rank, process, report.at)
             job.expire_oom(self.clock(), self.wall_clock())
@@ -215,11 +215,11 @@ class Fleet:
 
     def _leave(self, job: Job, process_id: str) -> Process:
         """A process can learn its real job late, as Lightning's first rank does, or its job can move to others."""
-        process = job.roster.remove(process_id)
-        if not job.roster.live:
+        process = job.ranks.remove(process_id)
+        if not job.ranks.live:
             job.ended_at = self.wall_clock()
             job.alerts.resolve_conditions(job.ended_at)
-            if not job.roster.latest():
+            if not job.ranks.latest():
                 self._let_go({job})
         return process
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rankmem_collector.state import decode, oom_contexts
 from rankmem_collector.state.process import Process
-from rankmem_collector.state.rank_table import Roster
+from rankmem_collector.state.rank_table import RankTable
 from rankmem_core.alerts import rules
 from rankmem_core.alerts.hysteresis import JobAlerts
 from rankmem_core.alerts.rules.context import JobContext
@@ -33,7 +33,7 @@ class Job:
         self.started_at = at
         self.ended_at: float | None = None
         self.heard_at = 0.0  # on the collector's monotonic clock
-        self.roster = Roster()
+        self.ranks = RankTable()
         self.ooms = OomLog()
         self.alerts = JobAlerts(thresholds)
         self._thresholds = thresholds
@@ -45,7 +45,7 @@ class Job:
     @property
     def launcher(self) -> str:
         """The first rank's: mp.spawn's parent may come before it."""
-        return next((process.identity.launcher for process in self.roster.latest()), "")
+        return next((process.identity.launcher for process in self.ranks.latest()), "")
 
     def owner_labels(self, configured: Mapping[str, str]) -> dict[str, str]:
         own = {"job_id": self.job_id, "user": self.user, "account": self.account, "namespace": self.namespace}
@@ -53,12 +53,12 @@ class Job:
 
     def ranks_by_hook_fault(self) -> Counter[tuple[str, str]]:
         """How many live ranks have each fault, by its labels."""
-        self.roster.settle()
-        ranks = (each for each in self.roster.live.values() if each.hook_faults and each.number is not None)
+        self.ranks.settle()
+        ranks = (each for each in self.ranks.live.values() if each.hook_faults and each.number is not None)
         return Counter(labels for rank in ranks for labels in {fault.labels for fault in rank.hook_faults})
 
     def take_oom(self, event: OomEvent, rank: RankReport, process: Process, at: float) -> None:
-        self.roster.settle()
+        self.ranks.settle()
         if event.kill and process.number is None:
             return
         oom = self.ooms.get(event.oom.id, process.track) or self._add_oom(event, rank, process, at)
@@ -68,8 +68,8 @@ class Job:
         self.ooms.count_unlisted(oom, event.oom.unlisted)
         self.ooms.settle(oom, "killed" if unexplained else decode.OUTCOMES.get(event.outcome, "pending"), at)
         process.note_oom(oom)
-        if oom.outcome == "caught" and oom.card is not None and event.oom.id == rank.ooms[-1].oom.id:
-            oom.card.forget_peak()
+        if oom.outcome == "caught" and oom.gpu is not None and event.oom.id == rank.ooms[-1].oom.id:
+            oom.gpu.forget_peak()
         if oom.outcome == "fatal" and before != "fatal":
             self._fresh_fatal = self.ooms.sort([*self._fresh_fatal, oom])
             self._fatal_heard_at = self.heard_at
@@ -90,30 +90,30 @@ class Job:
         # The rank and its agent share a wall clock, so the OOM's age is right even if that clock is wrong.
         instant = Instant(track.node, track.seconds - max(0.0, at - event.oom.at))
         context = oom_contexts.context_of(event, rank, track, process.breakdown)
-        card = oom_contexts.card_of(event, track)
-        oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, card, context, diagnose(context))
+        gpu = oom_contexts.gpu_of(event, track)
+        oom = Oom(event.oom.id, event.oom.at, instant, track, process.pid, gpu, context, diagnose(context))
         self.ooms.add(oom)
         return oom
 
     def evaluate(self, report: NodeReport) -> None:
         self.ooms.clocks.note(Instant(report.node, report.monotonic_seconds), self.heard_at)
         seconds = self._clock.advance(Instant(report.agent_id, report.monotonic_seconds), self.heard_at)
-        if self.roster.live and seconds - self._evaluated_seconds >= self._evaluate_seconds():
+        if self.ranks.live and seconds - self._evaluated_seconds >= self._evaluate_seconds():
             self._evaluated_seconds = seconds
-            ranks = [process.track for process in self.roster.latest()]
-            context = JobContext(ranks, self.roster.world_size, self.alerts.firing, self._thresholds)
+            ranks = [process.track for process in self.ranks.latest()]
+            context = JobContext(ranks, self.ranks.world_size, self.alerts.firing, self._thresholds)
             self.alerts.update(rules.conditions(context), seconds, report.at)
 
     def _evaluate_seconds(self) -> float:
-        return max(EVALUATE_SECONDS, len(self.roster.live) / EVALUATED_RANKS_PER_SECOND)
+        return max(EVALUATE_SECONDS, len(self.ranks.live) / EVALUATED_RANKS_PER_SECOND)
 
     def end_process(self, process_id: str, at: float) -> None:
-        process = self.roster.live[process_id]
-        self.roster.end(process_id)
+        process = self.ranks.live[process_id]
+        self.ranks.end(process_id)
         self.ooms.process_gone(process.track)
         if process.number is not None and process.track.source is Source.PROBE:
             self.ooms.rank_ended(process.track, process.track.exit_status)
-        if not self.roster.live:
+        if not self.ranks.live:
             self.ended_at = at
             self.alerts.resolve_conditions(at)
 

@@ -7,14 +7,14 @@ from rankmem_collector.state.job import Job
 from rankmem_proto.v1.collector_pb2 import NodeReport, RankReport
 
 # The series that a scrape has of each, rounded up.
-NODE_SERIES, CARD_SERIES, JOB_SERIES, RANK_SERIES, RANK_CARD_SERIES = 25, 10, 20, 6, 14
+NODE_SERIES, GPU_SERIES, JOB_SERIES, RANK_SERIES, RANK_GPU_SERIES = 25, 10, 20, 6, 14
 
 
 @dataclass(frozen=True)
 class Limits:
     jobs: int = 20_000
     series: int = 2_000_000
-    worst_ranks: int | None = None  # of each job, to export instead of every rank and card
+    worst_ranks: int | None = None  # of each job, to export instead of every rank and GPU
 
 
 class Budget:
@@ -27,9 +27,9 @@ class Budget:
 
     def recount(self, nodes: Iterable[NodeReport], jobs: Iterable[Job]) -> None:
         live = [job for job in jobs if job.ended_at is None]
-        cards = [len(process.track.cards) for job in live for process in job.roster.live.values()]
+        gpus = [len(process.track.gpus) for job in live for process in job.ranks.live.values()]
         self._jobs = len(live)
-        self._series = sum(map(_of_node, nodes)) + JOB_SERIES * len(live) + sum(map(_of_rank, cards))
+        self._series = sum(map(_of_node, nodes)) + JOB_SERIES * len(live) + sum(map(_of_rank, gpus))
         self._series += sum(len(job.ranks_by_hook_fault()) for job in live)
 
     def admits_node(self, report: NodeReport) -> bool:
@@ -42,7 +42,7 @@ class Budget:
         if of_new_job and self._jobs >= self.limits.jobs:
             self._refuse("too_many_jobs", who, f"there are {self._jobs} live jobs; --max-jobs allows more")
             return False
-        # A rank is often heard of before it has a card.
+        # A rank is often heard of before it has a GPU.
         is_taken = self._takes(_of_rank(len(rank.cards) or 1) + JOB_SERIES * of_new_job, f"a rank of {who}")
         self._jobs += is_taken and of_new_job
         return is_taken
@@ -56,8 +56,8 @@ class Budget:
 
 
 def _of_node(report: NodeReport) -> int:
-    return 0 if report.jobs_only else NODE_SERIES + CARD_SERIES * len(report.cards.cards)
+    return 0 if report.jobs_only else NODE_SERIES + GPU_SERIES * len(report.cards.cards)
 
 
-def _of_rank(cards: int) -> int:
-    return RANK_SERIES + RANK_CARD_SERIES * cards
+def _of_rank(gpus: int) -> int:
+    return RANK_SERIES + RANK_GPU_SERIES * gpus

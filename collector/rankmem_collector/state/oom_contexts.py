@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import get_args
 
 from rankmem_collector.state.decode import breakdown, known, other_process
-from rankmem_core.forecast.samples import CardSample
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.samples import GpuSample
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 from rankmem_core.oom.breakdown import Breakdown
 from rankmem_core.oom.context import CodeLine, History, Kill, OomContext, Phase
 from rankmem_core.processes import OtherProcess
@@ -13,7 +13,7 @@ from rankmem_proto.v1 import collector_pb2, rank_pb2
 from rankmem_proto.v1.collector_pb2 import OomEvent, RankReport
 
 ABSURD_REQUEST_BYTES = 1 << 60
-STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the card as the OOM did
+STILL_BYTES = 8 << 20  # if free memory moved less than this, NVML saw the GPU as the OOM did
 
 _KILLS: dict[int, Kill] = {
     collector_pb2.KILL_BY_OOM_KILLER: "oom_killer",
@@ -23,14 +23,14 @@ _PHASES: dict[str, Phase] = {phase: phase for phase in get_args(Phase)}
 
 
 def context_of(event: OomEvent, rank: RankReport, track: RankTrack, early_breakdown: Breakdown | None) -> OomContext:
-    oom, card, allocator = event.oom, event.card, known(event.rank_card, "allocator")
-    total_bytes = known(oom, "total_bytes") or (card.total_bytes - card.driver_bytes if card.total_bytes else None)
+    oom, gpu, allocator = event.oom, event.card, known(event.rank_card, "allocator")
+    total_bytes = known(oom, "total_bytes") or (gpu.total_bytes - gpu.driver_bytes if gpu.total_bytes else None)
     allocated_bytes, reserved_bytes = (
         size and max(0, size - event.rank_card.unmapped_bytes)
         for size in (known(oom, "allocated_bytes"), known(oom, "reserved_bytes"))
     )
     cap_bytes = known(oom, "cap_bytes")
-    # A library's error names no card. For what the probe could not read, the agent's next sample stands in.
+    # A library's error names no GPU. For what the probe could not read, the agent's next sample stands in.
     if not oom.HasField("device") and (allocator is not None or (oom.source and total_bytes)):
         sampled = event.rank_card.allocator
         cap_bytes = known(sampled, "cap_bytes")
@@ -39,8 +39,8 @@ def context_of(event: OomEvent, rank: RankReport, track: RankTrack, early_breakd
     unused_bytes = 0 if reserved_bytes is None or allocated_bytes is None else max(0, reserved_bytes - allocated_bytes)
     # As in torch's own message, the pools of CUDA graphs count as allocated: nothing else can use them.
     pool_bytes = min(event.rank_card.allocator.graph_pool_bytes, unused_bytes)
-    card_track = card_of(event, track)
-    trend = track.host_trend if event.kill or oom.source == "host" else card_track.trend if card_track else None
+    gpu_track = gpu_of(event, track)
+    trend = track.host_trend if event.kill or oom.source == "host" else gpu_track.trend if gpu_track else None
     context = OomContext(
         source=oom.source or "allocator",
         kill=_KILLS.get(event.kill),
@@ -48,27 +48,27 @@ def context_of(event: OomEvent, rank: RankReport, track: RankTrack, early_breakd
         steps=oom.steps,
         requested_bytes=known(oom, "requested_bytes"),
         total_bytes=total_bytes,
-        card_bytes=known(card, "total_bytes"),
-        free_bytes=known(oom if oom.HasField("device") else card, "free_bytes"),
+        gpu_bytes=known(gpu, "total_bytes"),
+        free_bytes=known(oom if oom.HasField("device") else gpu, "free_bytes"),
         allocated_bytes=allocated_bytes + pool_bytes if pool_bytes else allocated_bytes,
         reserved_bytes=reserved_bytes,
         cap_bytes=cap_bytes,
         private_pools_bytes=pool_bytes or None,
         process_bytes=_process_bytes(event, reserved_bytes),
         others=_others(event, rank),
-        unowned_bytes=known(card, "unowned_bytes"),
-        beyond_any_card=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
+        unowned_bytes=known(gpu, "unowned_bytes"),
+        beyond_any_gpu=oom.requested_bytes >= ABSURD_REQUEST_BYTES,
         replicas=_replicas(track, rank.identity.world_size),
         history=History(trend, early_breakdown, track.host),
     )
     return completed(context, oom)
 
 
-def card_of(event: OomEvent, track: RankTrack) -> CardTrack | None:
+def gpu_of(event: OomEvent, track: RankTrack) -> GpuTrack | None:
     uuid = event.rank_card.gpu_uuid
-    if uuid and uuid not in track.cards:  # the rank failed on its first use of the card
-        return CardTrack(uuid, known(event.rank_card, "gpu_index"), CardSample(track.seconds))
-    return track.cards.get(uuid)
+    if uuid and uuid not in track.gpus:  # the rank failed on its first use of the GPU
+        return GpuTrack(uuid, known(event.rank_card, "gpu_index"), GpuSample(track.seconds))
+    return track.gpus.get(uuid)
 
 
 def completed(context: OomContext, oom: rank_pb2.Oom) -> OomContext:
@@ -84,10 +84,10 @@ def completed(context: OomContext, oom: rank_pb2.Oom) -> OomContext:
 
 
 def _process_bytes(event: OomEvent, reserved_bytes: int | None) -> int | None:
-    oom, card = event.oom, event.card
+    oom, gpu = event.oom, event.card
     process_bytes: int | None = known(event.rank_card, "process_bytes")
-    stood_still = not oom.HasField("free_bytes") or abs(card.free_bytes - oom.free_bytes) < STILL_BYTES
-    if stood_still and process_bytes and process_bytes >= (reserved_bytes or 0) and not card.changing:
+    stood_still = not oom.HasField("free_bytes") or abs(gpu.free_bytes - oom.free_bytes) < STILL_BYTES
+    if stood_still and process_bytes and process_bytes >= (reserved_bytes or 0) and not gpu.changing:
         return process_bytes
     if reserved_bytes is None or not event.rank_card.HasField("non_torch_bytes"):
         return None

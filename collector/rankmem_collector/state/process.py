@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rankmem_collector.state import decode
 from rankmem_core.forecast.samples import Source
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 from rankmem_core.oom.breakdown import Breakdown
 from rankmem_core.oom.log import Oom
 from rankmem_core.oom.memory_model import tensor_breakdown
@@ -26,7 +26,7 @@ class Process:
         self.breakdown: Breakdown | None = None  # from after its first steps
         self.hook_faults: tuple[HookFault, ...] = ()
         self._oom: Oom | None = None  # the latest that came with a breakdown
-        self._devices: dict[str, int] = {}  # its own ordinal for each card
+        self._devices: dict[str, int] = {}  # its own ordinal for each GPU
 
     @property
     def claimed_rank(self) -> int | None:
@@ -35,7 +35,7 @@ class Process:
     @property
     def is_idle(self) -> bool:
         track = self.track
-        has_worked = track.steps or any(card.latest.allocator for card in track.cards.values())
+        has_worked = track.steps or any(gpu.latest.allocator for gpu in track.gpus.values())
         return track.source is Source.PROBE and not has_worked
 
     @property
@@ -44,15 +44,15 @@ class Process:
         return oom.context.breakdown if oom else self.breakdown
 
     @property
-    def parts(self) -> dict[str, int] | None:
-        """What its tensors were at its OOM, or else what they are at its peak on its tightest card."""
+    def tensor_sizes(self) -> dict[str, int] | None:
+        """What its tensors were at its OOM, or else what they are at its peak on its tightest GPU."""
         if oom := self._telling_oom:
             return tensor_breakdown(oom.context)
-        card = self.track.tightest
-        if self.breakdown is None or card is None or card.latest.allocator is None:
+        gpu = self.track.tightest
+        if self.breakdown is None or gpu is None or gpu.latest.allocator is None:
             return None
-        parts = self.breakdown.devices.get(self._devices[card.gpu_uuid])
-        return parts.split(card.latest.allocator.peak_allocated_bytes) if parts else None
+        parts = self.breakdown.devices.get(self._devices[gpu.gpu_uuid])
+        return parts.split(gpu.latest.allocator.peak_allocated_bytes) if parts else None
 
     @property
     def _telling_oom(self) -> Oom | None:
@@ -63,7 +63,7 @@ class Process:
         if tensor_breakdown(oom.context) is not None:
             self._oom = oom
 
-    def update(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> bool:
+    def update(self, report: NodeReport, rank: RankReport, gpus: Mapping[str, Card]) -> bool:
         """Returns whether anything changed that ranks are numbered by."""
         track, was_idle = self.track, self.is_idle
         renamed = rank.identity != self.identity
@@ -81,22 +81,22 @@ class Process:
             )
         if rank.HasField("steps"):
             track.steps = rank.steps
-        # A dead process holds no card, and its last figures are the ones to keep.
+        # A dead process holds no GPU, and its last figures are the ones to keep.
         if rank.HasField("steps") or (track.source is Source.NVML and not rank.HasField("exit")):
-            self._update_cards(report, rank, cards)
-        track.given_cards = bool(cards) and not rank.identity.cards_hidden
+            self._update_gpus(report, rank, gpus)
+        track.given_gpus = bool(gpus) and not rank.identity.cards_hidden
         track.note_progress(rank.written_bytes, rank.graph_replays)
         return renamed or was_idle != self.is_idle
 
-    def _update_cards(self, report: NodeReport, rank: RankReport, cards: Mapping[str, Card]) -> None:
+    def _update_gpus(self, report: NodeReport, rank: RankReport, gpus: Mapping[str, Card]) -> None:
         tracks = {}
         for rank_card in rank.cards:
             uuid = rank_card.gpu_uuid
-            sample = decode.card_sample(report.monotonic_seconds, rank, rank_card, cards.get(uuid))
-            track = tracks[uuid] = self.track.cards.get(uuid) or CardTrack(uuid, None, sample)
+            sample = decode.gpu_sample(report.monotonic_seconds, rank, rank_card, gpus.get(uuid))
+            track = tracks[uuid] = self.track.gpus.get(uuid) or GpuTrack(uuid, None, sample)
             track.stray = rank_card.stray
             self._devices[uuid] = rank_card.allocator.device
             if rank_card.HasField("gpu_index"):
                 track.gpu_index = rank_card.gpu_index
             track.add(sample)
-        self.track.cards = tracks
+        self.track.gpus = tracks

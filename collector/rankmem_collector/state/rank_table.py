@@ -9,7 +9,7 @@ from rankmem_core.forecast.samples import Source
 REPLACED_SECONDS = 15.0  # a process that is this silent while its rank reports from another node was restarted there
 
 
-class Roster:
+class RankTable:
     def __init__(self) -> None:
         self.live: dict[str, Process] = {}
         self.world_size: int | None = None
@@ -86,10 +86,10 @@ class Roster:
         others_work = bool(taken or self._ended) or not all(process.is_idle for process in unplaced)
         first_spare = max(self.world_size or 0, max(taken) + 1) if taken else 0
         for process in unplaced:
-            if process.is_idle and others_work:  # such as mp.spawn's parent, which only asked for a card's name
+            if process.is_idle and others_work:  # such as mp.spawn's parent, which only asked for a GPU's name
                 process.number = None
                 continue
-            wishes = (process.number, _card_index(process))
+            wishes = (process.number, _gpu_index(process))
             numbers = itertools.chain((wish for wish in wishes if wish is not None), itertools.count(first_spare))
             number = next(number for number in numbers if number >= first_spare and number not in taken)
             taken[number] = process
@@ -143,14 +143,14 @@ def _is_helper(process: Process, rank: Process) -> bool:
     return ran_beside and process.is_idle and not rank.is_idle
 
 
-def _card_index(process: Process) -> int | None:
+def _gpu_index(process: Process) -> int | None:
     """With no launcher to ask, a process known from NVML alone is best numbered as nvidia-smi shows it."""
-    card = process.track.tightest
-    return card.gpu_index if card is not None and process.track.source is Source.NVML else None
+    gpu = process.track.tightest
+    return gpu.gpu_index if gpu is not None and process.track.source is Source.NVML else None
 
 
 def _room(process: Process) -> tuple[float, bool, int]:
     """Least for the process that came nearest to running out. With no NVML, only its need can tell."""
-    card = process.track.tightest
-    headroom = math.inf if card is None or card.least_headroom_bytes is None else card.least_headroom_bytes
-    return headroom, process.is_idle, -(card.need_bytes or 0) if card else 0
+    gpu = process.track.tightest
+    headroom = math.inf if gpu is None or gpu.least_headroom_bytes is None else gpu.least_headroom_bytes
+    return headroom, process.is_idle, -(gpu.need_bytes or 0) if gpu else 0

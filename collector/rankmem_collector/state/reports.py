@@ -11,10 +11,10 @@ from rankmem_collector.state.process import Process
 from rankmem_core.alerts.hysteresis import Alert
 from rankmem_core.alerts.risk import risks
 from rankmem_core.forecast.samples import Source
-from rankmem_core.forecast.tracks import CardTrack
+from rankmem_core.forecast.tracks import GpuTrack
 from rankmem_core.oom.breakdown import NO_SETTINGS, Breakdown, Settings
 from rankmem_core.oom.log import Aftermath, Oom, headline
-from rankmem_core.oom.memory_model import card_breakdown
+from rankmem_core.oom.memory_model import gpu_breakdown
 from rankmem_core.report.job import JobReport, ReportedAlert, ReportedGpu, ReportedOom, ReportedRank
 
 Figures = TypeVar("Figures", bound=ReportedGpu)
@@ -22,7 +22,7 @@ Figures = TypeVar("Figures", bound=ReportedGpu)
 
 def job_report(job: Job, fleet: Fleet, ranks: list[ReportedRank] | None = None) -> JobReport:
     """`ranks` are its ranks' reports, if they were built beforehand."""
-    processes, firsts = job.roster.notable(), job.ooms.firsts()
+    processes, firsts = job.ranks.notable(), job.ooms.firsts()
     return JobReport(
         job_id=job.job_id,
         user=job.user or None,
@@ -33,7 +33,7 @@ def job_report(job: Job, fleet: Fleet, ranks: list[ReportedRank] | None = None) 
         started_at=job.started_at,
         ended_at=job.ended_at,
         ranks=[rank_report(process, job, fleet) for process in processes] if ranks is None else ranks,
-        world_size=job.roster.world_size,
+        world_size=job.ranks.world_size,
         alerts=[_alert(alert) for alert in job.alerts.history],
         ooms=[_oom(oom, firsts.get(oom)) for oom in job.ooms.in_order()],
         caught_ooms=job.ooms.counts["caught"],
@@ -61,7 +61,7 @@ def rank_report(process: Process, job: Job, fleet: Fleet) -> ReportedRank:
         pid=process.pid,
         state="ended" if track.ended else "silent" if fleet.is_silent(track.node) else "live",
         exit_status=track.exit_status,
-        last_exit_status=job.roster.last_exit_status(process),
+        last_exit_status=job.ranks.last_exit_status(process),
         probed=track.source is Source.PROBE,
         hook_faults=list(process.hook_faults) if track.source is Source.PROBE else None,
         pp_stage=track.stage,
@@ -71,36 +71,36 @@ def rank_report(process: Process, job: Job, fleet: Fleet) -> ReportedRank:
         eta_seconds=risk.eta_seconds if risk else None,
         risk_cause=risk.cause if risk else None,
         risk_severity=risk.severity if risk else None,
-        breakdown=process.parts,
+        breakdown=process.tensor_sizes,
         parameters=breakdown.parameters if breakdown else None,
         trainable_parameters=breakdown.trainable_parameters if breakdown else None,
-        gpus=[_with_figures(ReportedGpu(), card, track.ended) for card in track.cards.values()],
+        gpus=[_with_figures(ReportedGpu(), gpu, track.ended) for gpu in track.gpus.values()],
     )
     return _with_figures(rank, tightest, track.ended) if (tightest := track.tightest) else rank
 
 
-def _with_figures(gpu: Figures, card: CardTrack, ended: bool) -> Figures:
-    """Fills in and returns `gpu`, which may be a rank."""
-    latest = card.latest
-    gpu.gpu_uuid = card.gpu_uuid
-    gpu.gpu_index = card.gpu_index
-    gpu.total_bytes = latest.total_bytes
-    gpu.non_torch_bytes = latest.non_torch_bytes
-    gpu.process_bytes = latest.process_bytes
-    gpu.stray_bytes = latest.stray_bytes
-    gpu.other_bytes = latest.other_bytes
-    gpu.sibling_bytes = latest.sibling_bytes
-    gpu.limit_bytes = card.limit_bytes
-    gpu.headroom_bytes = card.least_headroom_bytes if ended else card.headroom_bytes
+def _with_figures(figures: Figures, gpu: GpuTrack, ended: bool) -> Figures:
+    """Fills in and returns `figures`, which may be a rank."""
+    latest = gpu.latest
+    figures.gpu_uuid = gpu.gpu_uuid
+    figures.gpu_index = gpu.gpu_index
+    figures.total_bytes = latest.total_bytes
+    figures.non_torch_bytes = latest.non_torch_bytes
+    figures.process_bytes = latest.process_bytes
+    figures.stray_bytes = latest.stray_bytes
+    figures.other_bytes = latest.other_bytes
+    figures.sibling_bytes = latest.sibling_bytes
+    figures.limit_bytes = gpu.limit_bytes
+    figures.headroom_bytes = gpu.least_headroom_bytes if ended else gpu.headroom_bytes
     if allocator := latest.allocator:
-        gpu.allocated_bytes = allocator.allocated_bytes
-        gpu.reserved_bytes = allocator.reserved_bytes
-        gpu.peak_allocated_bytes = allocator.peak_allocated_bytes
-        gpu.recent_peak_bytes = card.recent_peak_bytes
-        gpu.cached_bytes = card.cached_bytes
-        gpu.cap_bytes = allocator.cap_bytes
-        gpu.retries = allocator.retries
-    return gpu
+        figures.allocated_bytes = allocator.allocated_bytes
+        figures.reserved_bytes = allocator.reserved_bytes
+        figures.peak_allocated_bytes = allocator.peak_allocated_bytes
+        figures.recent_peak_bytes = gpu.recent_peak_bytes
+        figures.cached_bytes = gpu.cached_bytes
+        figures.cap_bytes = allocator.cap_bytes
+        figures.retries = allocator.retries
+    return figures
 
 
 def _alert(alert: Alert) -> ReportedAlert:
@@ -118,14 +118,14 @@ def _alert(alert: Alert) -> ReportedAlert:
 
 
 def _oom(oom: Oom, aftermath: Aftermath | None) -> ReportedOom:
-    context, diagnosis, sizes = oom.context, oom.diagnosis, card_breakdown(oom.context)
+    context, diagnosis, sizes = oom.context, oom.diagnosis, gpu_breakdown(oom.context)
     return ReportedOom(
         id=oom.id,
         rank=oom.rank.rank,
         node=oom.rank.node,
         pid=oom.pid,
-        gpu_uuid=oom.card.gpu_uuid if oom.card else None,
-        gpu_index=oom.card.gpu_index if oom.card else None,
+        gpu_uuid=oom.gpu.gpu_uuid if oom.gpu else None,
+        gpu_index=oom.gpu.gpu_index if oom.gpu else None,
         at=oom.at,
         step=context.steps + 1,
         phase=context.phase,

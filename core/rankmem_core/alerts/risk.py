@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from rankmem_core.alerts.hysteresis import SEVERITIES, Severity
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.forecast.time_left import Forecast
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 
 
 @dataclass(frozen=True)
 class Risk:
     rank: RankTrack
-    card: CardTrack | None  # None: host memory
+    gpu: GpuTrack | None  # None: host memory
     forecast: Forecast
     eta_seconds: float
     severity: Severity
@@ -27,14 +27,12 @@ class Risk:
 
 
 def risks(rank: RankTrack, limits: Thresholds) -> Iterator[Risk]:
-    """The most urgent real trend on each of the rank's cards, and in its host memory."""
-    rising = [
-        (card, card.trends.forecasts()) for card in rank.cards.values() if card.trends.is_rising and not card.stray
-    ]
+    """The most urgent real trend on each of the rank's GPUs, and in its host memory."""
+    rising = [(gpu, gpu.trends.forecasts()) for gpu in rank.gpus.values() if gpu.trends.is_rising and not gpu.stray]
     if not rising and rank.host_trends.own_trend is None:  # the usual case, and this runs for every rank
         return
-    for card, forecasts in (*rising, (None, rank.host_trends.forecasts())):
-        real = [_judge(rank, card, forecast, limits) for forecast in forecasts if _is_real(forecast, limits)]
+    for gpu, forecasts in (*rising, (None, rank.host_trends.forecasts())):
+        real = [_judge(rank, gpu, forecast, limits) for forecast in forecasts if _is_real(forecast, limits)]
         if real:
             soonest = min(real, key=lambda risk: risk.eta_seconds)
             yield replace(soonest, severity=max(real, key=lambda risk: risk.urgency).severity)
@@ -49,7 +47,7 @@ def _is_real(forecast: Forecast, limits: Thresholds) -> bool:
     return lasted and stepped and beyond_chance and not is_harmless and forecast.eta_seconds <= limits.horizon_seconds
 
 
-def _judge(rank: RankTrack, card: CardTrack | None, forecast: Forecast, limits: Thresholds) -> Risk:
+def _judge(rank: RankTrack, gpu: GpuTrack | None, forecast: Forecast, limits: Thresholds) -> Risk:
     trend, used, eta = forecast.main, forecast.used_share, forecast.eta_seconds
     # A peak may well speed up and then stop: attention grows with the square of a curriculum's length.
     speeding = trend.speed_up_per_second > 0 and trend.cause != "growth" and used >= limits.warn_speeding_used_share
@@ -58,4 +56,4 @@ def _judge(rank: RankTrack, card: CardTrack | None, forecast: Forecast, limits: 
     severity: Severity = "warning" if is_advanced and eta <= limits.warn_eta_seconds else "info"
     if used >= limits.critical_used_share and eta <= limits.critical_eta_seconds:
         severity = "critical"
-    return Risk(rank, card, forecast, eta, severity)
+    return Risk(rank, gpu, forecast, eta, severity)

@@ -38,16 +38,16 @@ class Thresholds:
     critical_used_share: Share = 0.75
     critical_eta_seconds: Amount = 600.0
 
-    # Below this share of its card a rank is tight: one longer batch or one more library can end it.
+    # Below this share of its GPU a rank is tight: one longer batch or one more library can end it.
     tight_share: Share = 0.05
 
-    # Ranks or stages are imbalanced when the gap is this share of the card, which is enough to matter,
+    # Ranks or stages are imbalanced when the gap is this share of the GPU, which is enough to matter,
     imbalance_share_of_card: Share = 0.05
     # and this share of the fullest, which is more than batches of different lengths explain.
     imbalance_share_of_fullest: Share = 0.20
     # Where all the others agree to within this share,
     equal_peers_share: Share = 0.03
-    # a smaller gap already stands out: this share of the card, and this share of the peers.
+    # a smaller gap already stands out: this share of the GPU, and this share of the peers.
     outlier_share_of_card: Share = 0.025
     outlier_share_of_peers: Share = 0.08
 
@@ -56,7 +56,7 @@ class Thresholds:
     # or after this long if they take no steps.
     settle_seconds: Amount = 20.0
 
-    # Stray contexts count from this share of the card, which is about one of them on the largest cards,
+    # Stray contexts count from this share of the GPU, which is about one of them on the largest GPUs,
     stray_share: Share = 0.003
     # and other processes from this one, which is more than a desktop.
     foreign_share: Share = 0.02
@@ -65,7 +65,7 @@ class Thresholds:
     stall_seconds: Amount = 30.0
     # and for this many times its longest pause so far, which may have been a step or a checkpoint.
     stall_pauses: Amount = 3.0
-    # A job that takes no steps may be preparing data, so it has this long to use its cards.
+    # A job that takes no steps may be preparing data, so it has this long to use its GPUs.
     unused_seconds: Amount = 600.0
 
     # A condition must last this long to fire, so one odd sample never does.

@@ -29,11 +29,11 @@ class PhaseTracker:
         self._last: tuple[int, int, Moment] | None = None  # floor, peak, and when
         self._exact_peaks = 0  # goes up for a sample whose peak is exact, and down for any other
 
-    def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, card_bytes: int) -> None:
+    def add(self, floor: Level, peak_bytes: int | None, exact: bool, now: Moment, gpu_bytes: int) -> None:
         self._note_model(floor.model_bytes)
         rest_bytes = max(0, floor.allocated_bytes - self.model_gain_bytes)
-        self.floor.add(rest_bytes, now, card_bytes)
-        self.with_split.add(rest_bytes + (floor.inactive_split_bytes or 0), now, card_bytes)
+        self.floor.add(rest_bytes, now, gpu_bytes)
+        self.with_split.add(rest_bytes + (floor.inactive_split_bytes or 0), now, gpu_bytes)
         self._inactive_splits.add(-(floor.inactive_split_bytes or 0), now)
         if now.steps is None and self.floor.trend and not _is_looping(self.floor.trend):
             self.floor.trend = None
@@ -45,7 +45,7 @@ class PhaseTracker:
             last_floor_bytes, last_peak_bytes, then = self._last
             swing_bytes = max(0, last_peak_bytes - max(last_floor_bytes, floor.allocated_bytes))
             self._swings.add(-swing_bytes, then)
-            self._records.add(max(swing_bytes, self._records.minimum.level_bytes), then, card_bytes)
+            self._records.add(max(swing_bytes, self._records.minimum.level_bytes), then, gpu_bytes)
             self.growth = self._records.trend if self._records.trend and self._is_growth(self._records.trend) else None
         self._last = None if peak_bytes is None else (floor.allocated_bytes, peak_bytes, now)
         self.peak_bytes = peak_bytes or 0

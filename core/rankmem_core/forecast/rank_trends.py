@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from rankmem_core.forecast.phase_tracker import PhaseTracker
 from rankmem_core.forecast.running_minimum import Moment
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, HostSample, Level
+from rankmem_core.forecast.samples import AllocatorSample, GpuSample, HostSample, Level
 from rankmem_core.forecast.series import Series
 from rankmem_core.forecast.start_up import StartUp
 from rankmem_core.forecast.time_left import Forecast
 from rankmem_core.forecast.trend import Trend
 
 WARM_UP_STEPS = 2  # their peaks include workspaces that are never needed again
-LIBRARY_SHARE = 0.05  # of the card; below it, a library is only setting up its buffers
+LIBRARY_SHARE = 0.05  # of the GPU; below it, a library is only setting up its buffers
 SLACK_SHARE = 0.0075  # of its limit: what the allocator loses to rounding, even after it has freed its cache
 
 
-class CardTrends:
+class GpuTrends:
     """The trends of one rank on one GPU, and the forecasts that follow from them."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class CardTrends:
         self._since_step = PhaseTracker()  # an evaluation, or the whole of a job that takes no steps
         self._non_torch, self._others = Series("non_torch"), Series("other_process")
         self._start_up = StartUp()
-        self._last: CardSample | None = None
+        self._last: GpuSample | None = None
         self._pass_peak_bytes = 0  # of the samples that were inside one pass
         self._step_peak_bytes = 0  # since the last step
         self._exact = False  # whether torch's counter gave that peak, and not the sampler
@@ -33,7 +33,7 @@ class CardTrends:
         self._recent_peak_bytes = 0
         self._failed = False  # an OOM, with no step since
 
-    def add(self, sample: CardSample, allocator: AllocatorSample, recent_peak_bytes: int) -> None:
+    def add(self, sample: GpuSample, allocator: AllocatorSample, recent_peak_bytes: int) -> None:
         if not sample.total_bytes:
             return
         last, self._last = self._last, sample
@@ -77,7 +77,7 @@ class CardTrends:
                 yield from self._forecasts(sample, sample.allocator, phase, phase.with_split)
 
     def _add_allocator(
-        self, allocator: AllocatorSample, steps: int, last: CardSample | None, now: Moment, card_bytes: int
+        self, allocator: AllocatorSample, steps: int, last: GpuSample | None, now: Moment, gpu_bytes: int
     ) -> None:
         peak_bytes = max(allocator.new_peak_bytes or 0, allocator.high_bytes or 0, allocator.allocated_bytes)
         exact = allocator.new_peak_bytes is not None
@@ -88,7 +88,7 @@ class CardTrends:
             self._pass_peak_bytes = max(self._pass_peak_bytes, peak_bytes)
             if not allocator.in_same_pass:  # what one slow pass builds up will be freed
                 floor = allocator.low or Level(allocator.allocated_bytes)
-                self._since_step.add(floor, self._pass_peak_bytes if last else None, exact, now, card_bytes)
+                self._since_step.add(floor, self._pass_peak_bytes if last else None, exact, now, gpu_bytes)
                 self._pass_peak_bytes = 0
             return
         if self._failed:  # a batch-size finder has finished, and its trials say nothing of what follows
@@ -96,17 +96,17 @@ class CardTrends:
             self._step_peak_bytes, self._usual_peak_bytes, self._failed = allocator.high_bytes or 0, 0, False
         warm = last is not None and (last.steps or 0) >= WARM_UP_STEPS
         stepped = Moment(now.seconds, steps, now.turnover_bytes, now.allocations, now.frees)
-        self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, card_bytes)
+        self._steps.add(allocator.step_end, self._step_peak_bytes if warm else None, self._exact, stepped, gpu_bytes)
         self._usual_peak_bytes = max(self._usual_peak_bytes, self._step_peak_bytes)
         self._step_peak_bytes, self._pass_peak_bytes, self._exact = 0, 0, False
         if self._since_step.floor.minimum.samples:
             self._since_step = PhaseTracker()
 
     def _forecasts(
-        self, sample: CardSample, allocator: AllocatorSample, phase: PhaseTracker, floor: Series
+        self, sample: GpuSample, allocator: AllocatorSample, phase: PhaseTracker, floor: Series
     ) -> Iterator[Forecast]:
         """One forecast against the GPU's capacity, and one against the allocator's cap if it has one."""
-        card_bytes = sample.capacity_bytes or sample.total_bytes or 0
+        gpu_bytes = sample.capacity_bytes or sample.total_bytes or 0
         rising = [series for series in (floor, self._non_torch, self._others) if series.trend]
         own = [trend for trend in (floor.trend, phase.growth) if trend]
         trends = own + [trend for trend in (self._non_torch.trend, self._others.trend) if trend]
@@ -123,19 +123,19 @@ class CardTrends:
         need_bytes += allocator.graph_pool_bytes
         if not own:  # torch's peak counter is not moving, so only the recent peak has what the sampler misses
             need_bytes = max(need_bytes, self._recent_peak_bytes)
-        slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * card_bytes))
+        slack_bytes = min(max(0, allocator.reserved_bytes - need_bytes), round(SLACK_SHARE * gpu_bytes))
         if floor is phase.with_split and floor.trend:
             # Split blocks from before the leak are reused by every step, unless the leak is filling them.
             before_bytes, since_bytes, worse_bytes = phase.inactive_split_bytes(floor.trend.points[0].since.seconds)
             need_bytes += since_bytes
             slack_bytes = min(before_bytes, since_bytes) + worse_bytes
         fresh_bytes = max(0, phase.peak_bytes - phase.floor.minimum.level_bytes - model_bytes - swing_bytes)
-        library = self._non_torch.trend is not None and self._non_torch.trend.grown_bytes >= LIBRARY_SHARE * card_bytes
+        library = self._non_torch.trend is not None and self._non_torch.trend.grown_bytes >= LIBRARY_SHARE * gpu_bytes
         # A library cannot allocate from torch's cache, so the cache is no room for it.
         held_bytes = max(need_bytes, allocator.reserved_bytes) if library else need_bytes
         forecast = Forecast(
             trends,
-            left_bytes=max(0, card_bytes - held_bytes),
+            left_bytes=max(0, gpu_bytes - held_bytes),
             fresh_bytes=min(fresh_bytes, sum(trend.grown_bytes // trend.samples for trend in own)),
             slack_bytes=0 if library else slack_bytes,
             counts_inactive_split=floor is phase.with_split,

@@ -48,14 +48,14 @@ class AllocatorSample:
 
 
 @dataclass(slots=True)
-class CardSample:
-    """One rank on one card at one moment."""
+class GpuSample:
+    """One rank on one GPU at one moment."""
 
     seconds: float  # monotonic on the rank's node
     steps: int | None = None
     allocator: AllocatorSample | None = None  # None for a rank known from NVML alone
     total_bytes: int | None = None
-    capacity_bytes: int | None = None  # reserved + the card's free memory
+    capacity_bytes: int | None = None  # reserved + the GPU's free memory
     free_bytes: int | None = None
     process_bytes: int | None = None
     non_torch_bytes: int | None = None

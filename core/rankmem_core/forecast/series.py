@@ -3,7 +3,7 @@
 from rankmem_core.forecast.running_minimum import Moment, RunningMinimum
 from rankmem_core.forecast.trend import Trend, find_trend
 
-NOISE_SHARE = 0.001  # of the card or the host's limit; a smaller increase is ignored
+NOISE_SHARE = 0.001  # of the GPU or the host's limit; a smaller increase is ignored
 
 
 class Series:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from rankmem_core.forecast.activity import Activity
 from rankmem_core.forecast.peak import RecentPeak
-from rankmem_core.forecast.rank_trends import WARM_UP_STEPS, CardTrends, HostTrends
-from rankmem_core.forecast.samples import CardSample, HostSample, Source
+from rankmem_core.forecast.rank_trends import WARM_UP_STEPS, GpuTrends, HostTrends
+from rankmem_core.forecast.samples import GpuSample, HostSample, Source
 from rankmem_core.forecast.time_left import Forecast
 from rankmem_core.forecast.trend import Trend
 
@@ -16,10 +16,10 @@ TRIAL_SECONDS = 5.0  # an attempt that ends in a caught OOM is taken to have beg
 LOOP_TURNOVER = 10  # a job with no steps is at work once it has allocated its peak this many times over
 
 
-class CardTrack:
-    """One rank on one card."""
+class GpuTrack:
+    """One rank on one GPU."""
 
-    def __init__(self, gpu_uuid: str, gpu_index: int | None, first: CardSample) -> None:
+    def __init__(self, gpu_uuid: str, gpu_index: int | None, first: GpuSample) -> None:
         self.gpu_uuid = gpu_uuid
         self.gpu_index = gpu_index
         self.stray = False  # the rank has only a stray context here, and works on another GPU
@@ -27,13 +27,13 @@ class CardTrack:
         self.limit_bytes: int | None = None  # the most that the rank's allocator could hold
         self.headroom_bytes: int | None = None
         self.least_headroom_bytes: int | None = None
-        self.trends = CardTrends()
+        self.trends = GpuTrends()
         self._peak = RecentPeak()
         # The least headroom is saved every TRIAL_SECONDS, so that `forget_peak` can go back to before a failed attempt.
         self._saved_leasts: tuple[int | None, int | None] = None, None  # the older first
         self._saved_seconds: float | None = first.seconds  # None from an OOM until it is known to be caught
 
-    def add(self, sample: CardSample) -> None:
+    def add(self, sample: GpuSample) -> None:
         if sample.unmapped_bytes > self.latest.unmapped_bytes:  # the old peak counted pages that are now unmapped
             self._peak = RecentPeak()
         before, self.latest, allocator = self.latest.allocator, sample, sample.allocator
@@ -107,11 +107,11 @@ class RankTrack:
     numbered: bool = False  # its launcher gave it this number, so it has peers
     coordinates: dict[str, tuple[int, int]] = field(default_factory=dict)  # index and size along each axis
     steps: int | None = None
-    cards: dict[str, CardTrack] = field(default_factory=dict)
+    gpus: dict[str, GpuTrack] = field(default_factory=dict)
     host: HostSample | None = None
     host_trends: HostTrends = field(default_factory=HostTrends)
     source: Source = Source.PROBE
-    given_cards: bool = False  # its node has GPUs, and they are not hidden from it
+    given_gpus: bool = False  # its node has GPUs, and they are not hidden from it
     ended: bool = False
     exit_status: int | None = None
 
@@ -120,7 +120,7 @@ class RankTrack:
 
     def note_progress(self, written_bytes: int = 0, graph_replays: int = 0) -> None:
         """Called after each report, once the other fields are up to date."""
-        allocators = [card.latest.allocator for card in self.cards.values() if card.latest.allocator]
+        allocators = [gpu.latest.allocator for gpu in self.gpus.values() if gpu.latest.allocator]
         turnover_bytes = sum(allocator.turnover_bytes or allocator.allocated_bytes for allocator in allocators)
         self.activity.add(
             self.seconds, self.steps or 0, turnover_bytes, written_bytes // CHECKPOINT_BYTES, graph_replays
@@ -139,25 +139,25 @@ class RankTrack:
         return self.coordinates["pp"][0] if "pp" in self.coordinates else None
 
     @property
-    def working_cards(self) -> list[CardTrack]:
-        return [card for card in self.cards.values() if not card.stray]
+    def working_gpus(self) -> list[GpuTrack]:
+        return [gpu for gpu in self.gpus.values() if not gpu.stray]
 
     @property
-    def tightest(self) -> CardTrack | None:
-        if len(self.cards) == 1:
-            return next(iter(self.cards.values()))
+    def tightest(self) -> GpuTrack | None:
+        if len(self.gpus) == 1:
+            return next(iter(self.gpus.values()))
 
-        def room(card: CardTrack) -> tuple[bool, int]:
-            headroom = card.least_headroom_bytes if self.ended else card.headroom_bytes
-            return headroom is None, -(card.need_bytes or 0) if headroom is None else headroom
+        def room(gpu: GpuTrack) -> tuple[bool, int]:
+            headroom = gpu.least_headroom_bytes if self.ended else gpu.headroom_bytes
+            return headroom is None, -(gpu.need_bytes or 0) if headroom is None else headroom
 
-        return min(self.working_cards or self.cards.values(), key=room, default=None)
+        return min(self.working_gpus or self.gpus.values(), key=room, default=None)
 
-    def describe(self, card: CardTrack | None = None) -> str:
+    def describe(self, gpu: GpuTrack | None = None) -> str:
         """Such as "rank 5 (node-3, GPU 1, stage 2)"."""
         place = [self.node]
-        if card is not None and card.gpu_index is not None:
-            place.append(f"GPU {card.gpu_index}")
+        if gpu is not None and gpu.gpu_index is not None:
+            place.append(f"GPU {gpu.gpu_index}")
         if self.stage is not None:
             place.append(f"stage {self.stage}")
         return f"rank {self.rank} ({', '.join(place)})"

@@ -31,7 +31,7 @@ def free_ram(context: OomContext) -> Iterator[str]:
 
 
 def check_shapes(context: OomContext) -> Iterator[str]:
-    if context.beyond_any_card:
+    if context.beyond_any_gpu:
         yield "Look for a corrupt or negative size. Across ranks, mismatched or timed-out collectives produce them."
         return
     yield "Check the shapes on the line that failed: an unintended broadcast or a wrong size makes such a tensor."
@@ -68,12 +68,12 @@ def limit_growth(context: OomContext) -> Iterator[str]:
 def limit_libraries(context: OomContext) -> Iterator[str]:
     if memory_model.grown_bytes(context, Cause.NON_TORCH):
         yield (
-            "Find the library in this process that keeps allocating on the card, and release what it makes: "
+            "Find the library in this process that keeps allocating on the GPU, and release what it makes: "
             "process groups, cuFFT or cuDNN plans, CUDA graphs, an extension's own cudaMalloc."
         )
         return
     yield (
-        "Limit the other GPU libraries in this process. JAX and TensorFlow take most of a card unless "
+        "Limit the other GPU libraries in this process. JAX and TensorFlow take most of a GPU unless "
         "XLA_PYTHON_CLIENT_PREALLOCATE=false or TF_FORCE_GPU_ALLOW_GROWTH=true is set."
     )
     yield "Create fewer process groups: each NCCL communicator keeps buffers of its own."
@@ -81,29 +81,29 @@ def limit_libraries(context: OomContext) -> Iterator[str]:
 
 def leave_library_room(context: OomContext) -> Iterator[str]:
     source, free_bytes, total_bytes = context.source, context.free_bytes or 0, context.total_bytes or 0
-    is_card_known = memory_model.card_breakdown(context) is not None
+    is_gpu_known = memory_model.gpu_breakdown(context) is not None
     empty_cache = f"Call torch.cuda.empty_cache() before the call that fails: {source} cannot use PyTorch's cache."
-    if not is_card_known:
-        yield "Check with nvidia-smi that the card is free before the job starts, and that each rank has its own."
+    if not is_gpu_known:
+        yield "Check with nvidia-smi that the GPU is free before the job starts, and that each rank has its own."
         yield f"{empty_cache} If that is not enough, lower the batch size."
     elif context.cached_bytes > max(free_bytes, total_bytes // 100):
         yield f"{empty_cache} That gives it up to {size(context.cached_bytes)}."
-    if source == "CUDA" and (not is_card_known or free_bytes > total_bytes // 10):
-        had_room = "The card had room, so" if is_card_known else "If the card has room,"
+    if source == "CUDA" and (not is_gpu_known or free_bytes > total_bytes // 10):
+        had_room = "The GPU had room, so" if is_gpu_known else "If the GPU has room,"
         yield f"{had_room} try pin_memory=False: a failure to pin host memory reads the same."
     if context.non_torch_bytes > max(context.allocated_bytes or 0, total_bytes // 10):
         yield from limit_libraries(context)
-    elif is_card_known:
-        yield f"Leave {source} room: make its first call, such as one collective, before the model fills the card."
+    elif is_gpu_known:
+        yield f"Leave {source} room: make its first call, such as one collective, before the model fills the GPU."
         yield from shrink_job(context)
 
 
-def clear_card(context: OomContext) -> Iterator[str]:
+def clear_gpu(context: OomContext) -> Iterator[str]:
     neighbours, siblings = context.others_in("neighbour"), context.others_in("sibling")
     if used_by(neighbours + siblings):
         ways = {
-            f"Move the job to a free card, or have {name_largest(neighbours)} stopped.": neighbours,
-            "Give each rank its own card: torch.cuda.set_device(local_rank), before it builds the model.": siblings,
+            f"Move the job to a free GPU, or have {name_largest(neighbours)} stopped.": neighbours,
+            "Give each rank its own GPU: torch.cuda.set_device(local_rank), before it builds the model.": siblings,
         }
         for way in sorted(ways, key=lambda way: -used_by(ways[way])):
             if freed_bytes := used_by(ways[way]):
@@ -111,13 +111,13 @@ def clear_card(context: OomContext) -> Iterator[str]:
         yield from (describe(saving, context) for saving in savings(context)[:1])
         return
     if unknown := tuple(other for other in context.others if other.used_bytes and not other.role):
-        yield f"See what {name_largest(unknown, 1)} is (`ps -fp PID` on the host), and stop it or use a free card."
+        yield f"See what {name_largest(unknown, 1)} is (`ps -fp PID` on the host), and stop it or use a free GPU."
     else:
-        yield "Run nvidia-smi on the host to see who else is on the card, and stop them or use a free card."
+        yield "Run nvidia-smi on the host to see who else is on the GPU, and stop them or use a free GPU."
     if context.process_bytes is None and not context.others:
         yield "If the job is alone there, limit the other GPU library inside it (JAX, TensorFlow, CuPy)."
     else:
-        yield "If the others are ranks of this job, give each its own card: torch.cuda.set_device(local_rank)."
+        yield "If the others are ranks of this job, give each its own GPU: torch.cuda.set_device(local_rank)."
 
 
 def bind_ranks(context: OomContext) -> Iterator[str]:
@@ -126,7 +126,7 @@ def bind_ranks(context: OomContext) -> Iterator[str]:
 
 def raise_cap(context: OomContext) -> Iterator[str]:
     if context.free_bytes is not None and (context.requested_bytes or 0) > context.free_bytes:
-        yield from shrink_job(context)  # the card itself has no room either
+        yield from shrink_job(context)  # the GPU itself has no room either
         return
     yield "Raise or remove the cap: torch.cuda.set_per_process_memory_fraction, or the allocator's setting."
     yield "If the cap must stay, lower the batch size."

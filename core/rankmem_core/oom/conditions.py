@@ -7,12 +7,12 @@ from rankmem_core.processes import used_by
 from rankmem_core.wording import MIB
 
 ROUNDING_BYTES = 32 * MIB  # printed figures are rounded, and so are the allocator's segments
-LARGE_SHARE = 0.15  # of the card, beyond the ordinary overhead
-NEIGHBOUR_SHARE = 0.10  # of the card, when the other processes are known one by one
+LARGE_SHARE = 0.15  # of the GPU, beyond the ordinary overhead
+NEIGHBOUR_SHARE = 0.10  # of the GPU, when the other processes are known one by one
 STRAY_SHARE = 0.03
-FULL_SHARE = 0.90  # of the card; with more than this in tensors, a tidier cache only delays the OOM
+FULL_SHARE = 0.90  # of the GPU; with more than this in tensors, a tidier cache only delays the OOM
 FULL_SHARE_OF_OBTAINABLE = 0.97
-SPARE_BYTES, SPARE_SHARE = 256 * MIB, 0.03  # with both still free after the request, the card did not refuse it
+SPARE_BYTES, SPARE_SHARE = 256 * MIB, 0.03  # with both still free after the request, the GPU did not refuse it
 
 
 def killed_at_cgroup_limit(context: OomContext) -> bool:
@@ -20,8 +20,8 @@ def killed_at_cgroup_limit(context: OomContext) -> bool:
     return context.kill == "oom_killer" and host is not None and host.in_cgroup
 
 
-def request_exceeds_card(context: OomContext) -> bool:
-    exceeds = context.beyond_any_card or 0 < (context.total_bytes or 0) < (context.requested_bytes or 0)
+def request_exceeds_gpu(context: OomContext) -> bool:
+    exceeds = context.beyond_any_gpu or 0 < (context.total_bytes or 0) < (context.requested_bytes or 0)
     return exceeds and not context.is_in_library
 
 
@@ -51,15 +51,15 @@ def reached_cap(context: OomContext) -> bool:
 def figures_missing(context: OomContext) -> bool:
     if context.requested_bytes is None or not context.total_bytes or context.allocated_bytes is None:
         return True
-    return context.free_bytes is None and not tensors_exceed_card(context)
+    return context.free_bytes is None and not tensors_exceed_gpu(context)
 
 
-def card_had_room(context: OomContext) -> bool:
+def gpu_had_room(context: OomContext) -> bool:
     spare_bytes = (context.free_bytes or 0) - (context.requested_bytes or 0)
     return spare_bytes > max(SPARE_BYTES, _share(SPARE_SHARE, context))
 
 
-def tensors_exceed_card(context: OomContext) -> bool:
+def tensors_exceed_gpu(context: OomContext) -> bool:
     return (context.allocated_bytes or 0) + (context.requested_bytes or 0) > (context.total_bytes or 0)
 
 

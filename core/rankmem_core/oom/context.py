@@ -26,7 +26,7 @@ class CodeLine(Struct, frozen=True):
 class History:
     """What a monitor saw of the rank before the OOM."""
 
-    trend: Trend | None = None  # on the card, or in RAM for a host OOM
+    trend: Trend | None = None  # on the GPU, or in RAM for a host OOM
     early_breakdown: Breakdown | None = None  # from after the first steps
     host: HostSample | None = None
 
@@ -42,17 +42,17 @@ class OomContext:
 
     requested_bytes: int | None = None
     total_bytes: int | None = None
-    card_bytes: int | None = None  # NVML's total, which unlike CUDA's includes the driver's share
+    gpu_bytes: int | None = None  # NVML's total, which unlike CUDA's includes the driver's share
     free_bytes: int | None = None
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
     largest_free_bytes: int | None = None  # the largest block in the cache
     cap_bytes: int | None = None
     private_pools_bytes: int | None = None
-    process_bytes: int | None = None  # this process's whole use of the card
+    process_bytes: int | None = None  # this process's whole use of the GPU
     others: tuple[OtherProcess, ...] = ()
     unowned_bytes: int | None = None  # in use, where an agent saw that no process held it
-    beyond_any_card: bool = False  # torch gives no size for a request above 1 EB
+    beyond_any_gpu: bool = False  # torch gives no size for a request above 1 EB
     refused_by_cap: bool = False  # torch itself blames the cap
 
     in_use: frozenset[Technique] = frozenset()  # besides those that the breakdown's settings show
@@ -85,7 +85,7 @@ class OomContext:
 
     @property
     def outside_bytes(self) -> int | None:
-        """Everything in use on the card but this process's allocator."""
+        """Everything in use on the GPU but this process's allocator."""
         return _remainder(_remainder(self.total_bytes, self.free_bytes), self.held_bytes)
 
     @property
@@ -94,7 +94,7 @@ class OomContext:
 
     @property
     def binding_cap_bytes(self) -> int | None:
-        """The cap, unless it is the whole card."""
+        """The cap, unless it is the whole GPU."""
         if self.cap_bytes is not None and self.total_bytes and self.cap_bytes >= 0.995 * self.total_bytes:
             return None
         return self.cap_bytes

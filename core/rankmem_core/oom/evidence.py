@@ -48,7 +48,7 @@ def _host(context: OomContext) -> Iterator[str]:
 
 def _request(context: OomContext) -> Iterator[str]:
     free_bytes, total_bytes = context.free_bytes, context.total_bytes
-    if context.beyond_any_card:
+    if context.beyond_any_gpu:
         yield "It asked for more than 1 EB."
     elif context.requested_bytes is not None:
         room = (
@@ -56,7 +56,7 @@ def _request(context: OomContext) -> Iterator[str]:
         )
         yield f"It asked for {size(context.requested_bytes)}{room}."
     elif free_bytes is not None:
-        yield f"The error gives no size; {size(free_bytes)} of the card was free just after it."
+        yield f"The error gives no size; {size(free_bytes)} of the GPU was free just after it."
     if context.binding_cap_bytes is not None:
         yield f"The process is capped at {_with_share(context.binding_cap_bytes, context)}."
 
@@ -72,13 +72,13 @@ def _leak(context: OomContext) -> Iterator[str]:
 
 
 def _owners(cause: Cause, context: OomContext) -> Iterator[str]:
-    # A monitored job's report shows the card's breakdown as a table, so it repeats only what bears on the cause.
-    lists_all = context.history is None or memory_model.card_breakdown(context) is None
+    # A monitored job's report shows the GPU's breakdown as a table, so it repeats only what bears on the cause.
+    lists_all = context.history is None or memory_model.gpu_breakdown(context) is None
     amount = partial(_with_share, context=context) if lists_all else size
     if lists_all and context.allocated_bytes is not None:
         yield f"Live tensors held {amount(context.allocated_bytes)}."
         if context.total_bytes and context.allocated_bytes > context.total_bytes:
-            yield "That is more than the card has: Windows and WSL spill GPU memory into host RAM."
+            yield "That is more than the GPU has: Windows and WSL spill GPU memory into host RAM."
     if pools_bytes := context.private_pools_bytes:
         counted = "activations" if context.tensors else "live tensors"
         yield f"Private pools, such as those of CUDA graphs, keep {size(pools_bytes)}, which counts as {counted}."
@@ -105,7 +105,7 @@ def _model(context: OomContext) -> Iterator[str]:
     if limit_bytes is None:
         return
     if unloaded_bytes := memory_model.unloaded_bytes(context):
-        yield f"Another {size(unloaded_bytes)} of weights had not reached the card."
+        yield f"Another {size(unloaded_bytes)} of weights had not reached the GPU."
     if model.total_bytes > limit_bytes:
         sizes = {"weights": model.weights_bytes, "gradients": model.gradients_bytes, "state": model.optimizer_bytes}
         listed = ", ".join(f"{name} {size(size_bytes)}" for name, size_bytes in sizes.items() if size_bytes)
@@ -120,4 +120,4 @@ def _model(context: OomContext) -> Iterator[str]:
 def _with_share(size_bytes: int, context: OomContext) -> str:
     if not context.total_bytes or size_bytes < 0.01 * context.total_bytes:
         return size(size_bytes)
-    return f"{size(size_bytes)} ({size_bytes / context.total_bytes:.0%} of the card)"
+    return f"{size(size_bytes)} ({size_bytes / context.total_bytes:.0%} of the GPU)"

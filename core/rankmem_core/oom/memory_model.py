@@ -1,4 +1,4 @@
-"""What filled the card, what the model needs, and what leaked. Numbers only: the sentences are elsewhere."""
+"""What filled the GPU, what the model needs, and what leaked. Numbers only: the sentences are elsewhere."""
 
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ class Leak(NamedTuple):
     group: TensorGroup | None
 
 
-def card_breakdown(context: OomContext) -> dict[str, int] | None:
-    """The owner of every byte on the card. torch and NVML are read at two moments, so torch's figures come first."""
+def gpu_breakdown(context: OomContext) -> dict[str, int] | None:
+    """The owner of every byte on the GPU. torch and NVML are read at two moments, so torch's figures come first."""
     total_bytes, held_bytes, free_bytes = context.total_bytes, context.held_bytes, context.free_bytes
     if not total_bytes or held_bytes is None or free_bytes is None:
         return None
@@ -51,7 +51,7 @@ def card_breakdown(context: OomContext) -> dict[str, int] | None:
         **(context.tensors.split(allocated_bytes) if context.tensors else {"tensors_bytes": allocated_bytes}),
         "cached_bytes": held_bytes - allocated_bytes,
         **shares,
-        "driver_bytes": max(0, (context.card_bytes or 0) - total_bytes),
+        "driver_bytes": max(0, (context.gpu_bytes or 0) - total_bytes),
         "unattributed_bytes": rest_bytes,
         "free_bytes": free_bytes,
     }
@@ -84,7 +84,7 @@ def model_size(context: OomContext) -> ModelSize:
 
 
 def unloaded_bytes(context: OomContext) -> int:
-    """Weights still to be loaded onto this card. Unknown, so 0, for a model that is being split or quantized."""
+    """Weights still to be loaded onto this GPU. Unknown, so 0, for a model that is being split or quantized."""
     breakdown = context.breakdown
     if breakdown is None or context.phase != "loading" or context.steps or len(breakdown.devices) > 1:
         return 0

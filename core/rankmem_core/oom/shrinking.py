@@ -1,4 +1,4 @@
-"""Advice for a job that is too large for its card: a sentence for each change that `savings` finds."""
+"""Advice for a job that is too large for its GPU: a sentence for each change that `savings` finds."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from rankmem_core.wording import size, upper_first
 
 BIND_EACH_RANK = (
     "Call torch.cuda.set_device(local_rank) before any other CUDA call, and load checkpoints with "
-    "map_location='cpu', so that no rank opens a context on another rank's card."
+    "map_location='cpu', so that no rank opens a context on another rank's GPU."
 )
 _INFER_LESS: dict[Phase | None, str] = {
     "evaluation": "Evaluate on smaller batches or shorter inputs, and move results to the CPU as they come.",

@@ -1,9 +1,9 @@
-"""A rank's card as a stacked bar: what the rank needs, then its headroom, then what it cannot have."""
+"""A rank's GPU as a stacked bar: what the rank needs, then its headroom, then what it cannot have."""
 
 from rankmem_core.oom.breakdown import share_out
 from rankmem_core.report.job import ReportedRank, Sizes
 
-# What each part of a card is called, in the order in which they are drawn. An OOM's breakdown has these keys too.
+# What each part of a GPU is called, in the order in which they are drawn. An OOM's breakdown has these keys too.
 PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -28,7 +28,7 @@ _HELD_BY_OTHERS = ("non_torch_bytes", "stray_bytes", "sibling_bytes", "other_byt
 
 
 def stack(rank: ReportedRank) -> Sizes:
-    """The parts that are not empty. They add up to the card, and `cached` and `free` to the headroom."""
+    """The parts that are not empty. They add up to the GPU, and `cached` and `free` to the headroom."""
     need, headroom = rank.need_bytes, rank.headroom_bytes
     if need is None:
         return {}

@@ -30,7 +30,7 @@ _ALERTS = {
     "RankImbalance": "Uneven ranks",
     "StageImbalance": "Uneven stages",
     "StrayContext": "Stray context",
-    "ForeignProcess": "Shared card",
+    "ForeignProcess": "Shared GPU",
     "GpuUnused": "GPU unused",
     "JobStalled": "Stalled",
 }

@@ -12,7 +12,7 @@ tokenSecret: rankmem-tokens
 insecure: false
 
 agent:
-  # NVIDIA's runtime gives the agent NVML and every card, without claiming one. Use "" where it is the default runtime.
+  # NVIDIA's runtime gives the agent NVML and every GPU, without claiming one. Use "" where it is the default runtime.
   runtimeClassName: nvidia
   nodeSelector:
     nvidia.com/gpu.present: "true"

@@ -55,7 +55,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The driver on {{ $labels.node }} cannot read {{ $value }} of its cards.
+          summary: The driver on {{ $labels.node }} cannot read {{ $value }} of its GPUs.
           runbook: docs/runbook.md#rankmemgpulost
 
       - alert: RankmemPushesFailing

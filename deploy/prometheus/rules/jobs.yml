@@ -80,7 +80,7 @@ groups:
         labels: *drop
         annotations:
           <<: *details
-          summary: Other ranks of job {{ $labels.job_id }} hold contexts on the card of rank {{ $labels.rank }}.
+          summary: Other ranks of job {{ $labels.job_id }} hold contexts on the GPU of rank {{ $labels.rank }}.
           runbook: docs/alerts.md#straycontext
 
       - alert: ForeignProcess
@@ -91,7 +91,7 @@ groups:
         labels: *drop
         annotations:
           <<: *details
-          summary: Rank {{ $labels.rank }} of job {{ $labels.job_id }} shares its card with an outside process.
+          summary: Rank {{ $labels.rank }} of job {{ $labels.job_id }} shares its GPU with an outside process.
           runbook: docs/alerts.md#foreignprocess
 
       - alert: GpuUnused
@@ -102,7 +102,7 @@ groups:
         labels: *drop
         annotations:
           <<: *details
-          summary: Job {{ $labels.job_id }} was given cards and holds nothing on them.
+          summary: Job {{ $labels.job_id }} was given GPUs and holds nothing on them.
           runbook: docs/alerts.md#gpuunused
 
       - alert: JobStalled

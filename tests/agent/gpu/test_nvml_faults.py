@@ -16,20 +16,20 @@ from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("nvml-faults")
 
-CARD, DRIVER, CONTEXT, HELD, NEIGHBOUR = 40960, 620, 416, 1000, 200
+GPU, DRIVER, CONTEXT, HELD, NEIGHBOUR = 40960, 620, 416, 1000, 200
 FIGURES = ("allocated", "process", "non_torch", "other", "headroom")
 ALL_KNOWN = {
     "allocated": HELD,
     "process": HELD + CONTEXT,
     "non_torch": CONTEXT,
     "other": NEIGHBOUR + CONTEXT,
-    "headroom": CARD - DRIVER - HELD - NEIGHBOUR - 2 * CONTEXT,
+    "headroom": GPU - DRIVER - HELD - NEIGHBOUR - 2 * CONTEXT,
 }
 ONLY_THE_ALLOCATOR = dict.fromkeys(FIGURES) | {"allocated": HELD}
 
 
 class Node:
-    """Four cards. Each test's rank is on the second, with a neighbour."""
+    """Four GPUs. Each test's rank is on the second, with a neighbour."""
 
     def __init__(self, host):
         self.host, self.collector = host, host.collector()
@@ -42,7 +42,7 @@ class Node:
     def start_job(self, neighbour=True):
         self.job_id = next(self.names)
         self.rank = Rank(self.host, job_id=self.job_id, rank=0)
-        self.rank.hold(mib=HELD, card=1)
+        self.rank.hold(mib=HELD, gpu=1)
         self.processes += [self.rank.process, *([holder(self.host, 1, NEIGHBOUR)] if neighbour else [])]
 
     def end_processes(self):
@@ -63,8 +63,8 @@ class Node:
 
     def status(self, state, error=""):
         def reached():
-            cards = ask_agent(str(self.host.socket), "Inspect").cards
-            return NvmlState.Name(cards.state).endswith(state) and error in cards.error and cards
+            gpus = ask_agent(str(self.host.socket), "Inspect").cards
+            return NvmlState.Name(gpus.state).endswith(state) and error in gpus.error and gpus
 
         return wait_for(reached, f"NVML to be {state}, with {error!r}")
 
@@ -106,7 +106,7 @@ def test_a_driver_that_loads_late_is_found_and_an_upgraded_one_gets_a_new_reader
 
 
 @pytest.mark.parametrize(("condition", "error"), [("mismatch", "version mismatch"), ("revoked", "GPU 3: Unknown")])
-def test_when_no_card_can_be_read_nvml_has_failed(node, condition, error):
+def test_when_no_gpu_can_be_read_nvml_has_failed(node, condition, error):
     node.start_job()
     node.shows(ALL_KNOWN)
     node.under(condition)
@@ -124,7 +124,7 @@ def test_a_call_that_hangs_holds_up_neither_an_oom_nor_a_pause(node):
     node.under("hang")
     node.status("STUCK")
     node.shows(ONLY_THE_ALLOCATOR)
-    node.rank.oom(card=1, escaped=True)
+    node.rank.oom(gpu=1, escaped=True)
     job_when(node.collector, lambda job: job["alerts"], node.job_id)
     assert len(psutil.Process(node.agent.pid).children()) == 1
     ask_agent(str(node.host.socket), "Pause")
@@ -133,22 +133,22 @@ def test_a_call_that_hangs_holds_up_neither_an_oom_nor_a_pause(node):
     assert len(ask_agent(str(node.host.socket), "Resume").cards.cards) == 4
 
 
-def test_one_card_that_is_lost_or_forbidden_leaves_the_others_and_comes_back(node):
+def test_one_gpu_that_is_lost_or_forbidden_leaves_the_others_and_comes_back(node):
     node.start_job()
     node.under("lost=2")
     assert node.status("OK", "GPU 2: GPU is lost").lost_cards == 1
-    wait_for(lambda: len(node.mib("total")) == 3, "the lost card's series to go")
+    wait_for(lambda: len(node.mib("total")) == 3, "the lost GPU's series to go")
     node.shows(ALL_KNOWN)
     node.under("lost=1", "forbidden=2")
     assert node.status("OK", "GPU 1: GPU is lost; GPU 2: Insufficient Permissions").lost_cards == 1
     node.shows(ONLY_THE_ALLOCATOR)
     node.under()
     node.shows(ALL_KNOWN)
-    assert node.mib("total") == [CARD] * 4
+    assert node.mib("total") == [GPU] * 4
 
 
 @pytest.mark.parametrize(
-    ("condition", "absent", "card_figures"),
+    ("condition", "absent", "gpu_figures"),
     [
         ("r470", (), {"driver": 0, "free": 4}),
         ("wsl", ("process", "non_torch", "other"), {"driver": 0, "free": 4}),
@@ -159,12 +159,12 @@ def test_one_card_that_is_lost_or_forbidden_leaves_the_others_and_comes_back(nod
         ("r535", ("other",), {"driver": 4, "free": 4}),
     ],
 )
-def test_what_a_driver_cannot_tell_is_absent(node, condition, absent, card_figures):
+def test_what_a_driver_cannot_tell_is_absent(node, condition, absent, gpu_figures):
     node.under(condition)
     node.start_job()
     node.shows(ALL_KNOWN | dict.fromkeys(absent))
-    assert {figure: len(node.mib(figure)) for figure in card_figures} == card_figures
-    incomplete = [card.holders_incomplete for card in node.status("OK").cards]
+    assert {figure: len(node.mib(figure)) for figure in gpu_figures} == gpu_figures
+    incomplete = [gpu.holders_incomplete for gpu in node.status("OK").cards]
     assert incomplete == {"no-lists": [True] * 4, "r535": [False, True, False, False]}.get(condition, [False] * 4)
 
 
@@ -191,14 +191,14 @@ def test_page_cache_on_a_gpu_that_is_a_numa_node_is_no_process_and_takes_no_head
 @pytest.mark.parametrize("torch_gives", ["instance-uuid", "parent-uuid"])
 def test_under_mig_the_instance_is_the_unit_of_capacity(node, torch_gives):
     node.under("mig=2", torch_gives)
-    node.processes.append(holder(node.host, 0, 30000))  # on the same card, in the other instance
+    node.processes.append(holder(node.host, 0, 30000))  # on the same GPU, in the other instance
     node.start_job()
     shown = node.shows(ALL_KNOWN)
-    cards = node.status("OK").cards
-    assert [card.index for card in cards] == [0, 0, 1, 1]
-    assert cards[0].parent_uuid == cards[1].parent_uuid != cards[2].parent_uuid
-    assert [card["gpu_uuid"] for card in shown["cards"]] == [cards[1].uuid]
-    assert cards[1].uuid.startswith("MIG-")
+    gpus = node.status("OK").cards
+    assert [gpu.index for gpu in gpus] == [0, 0, 1, 1]
+    assert gpus[0].parent_uuid == gpus[1].parent_uuid != gpus[2].parent_uuid
+    assert [gpu["gpu_uuid"] for gpu in shown["cards"]] == [gpus[1].uuid]
+    assert gpus[1].uuid.startswith("MIG-")
 
 
 def test_mps_clients_are_found_in_their_own_list_and_the_server_is_no_job(node):

@@ -1,4 +1,4 @@
-"""The reader of NVML: when it lists a card's processes again, and where it imports from."""
+"""The reader of NVML: when it lists a GPU's processes again, and where it imports from."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.gpu.nvml import LIST_SECONDS, Nvml
 from rankmem_proto.v1 import machine_pb2
 
@@ -15,7 +15,7 @@ LIVE, OTHER, GONE = os.getpid(), os.getppid(), 1 << 22  # the kernel's PIDs stop
 
 
 class Driver:
-    """One card, on which `held` has the bytes of each PID."""
+    """One GPU, on which `held` has the bytes of each PID."""
 
     def __init__(self, monkeypatch):
         self.held, self.lists, self.now = {}, 0, 0.0
@@ -30,8 +30,8 @@ class Driver:
 
     def shown(self, held, afresh=False):
         self.held = held
-        [card] = self._nvml.read(afresh=afresh).cards
-        return {holder.pid: holder.used_bytes for holder in card.holders}
+        [gpu] = self._nvml.read(afresh=afresh).cards
+        return {holder.pid: holder.used_bytes for holder in gpu.holders}
 
     def _memory(self, handle, version=None):
         used = sum(self.held.values())
@@ -48,7 +48,7 @@ def driver(monkeypatch):
 
 
 @pytest.mark.parametrize("held", [{}, {LIVE: 10}])
-def test_a_card_that_stands_still_is_listed_only_now_and_then_or_on_demand(driver, held):
+def test_a_gpu_that_stands_still_is_listed_only_now_and_then_or_on_demand(driver, held):
     assert ([driver.shown(held) for _ in range(3)], driver.lists) == ([held] * 3, 1)
     driver.now += LIST_SECONDS
     assert ([driver.shown(held) for _ in range(3)], driver.lists) == ([held] * 3, 2)
@@ -71,11 +71,11 @@ def test_a_change_shows_at_the_next_look(driver, before, after):
 
 def test_the_child_takes_no_module_from_a_jobs_pythonpath(tmp_path, monkeypatch):
     async def first_answer():
-        source = CardSource()
+        source = GpuSource()
         try:
-            while (cards := await source.read()) is None or cards.state == machine_pb2.NVML_STATE_STARTING:
+            while (gpus := await source.read()) is None or gpus.state == machine_pb2.NVML_STATE_STARTING:
                 await asyncio.sleep(0.01)
-            return cards
+            return gpus
         finally:
             await source.close()
 

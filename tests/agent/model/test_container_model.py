@@ -14,8 +14,8 @@ def with_host_pids(offset=1846000, **how):
     return PaperNode(lambda pid, size_bytes: (pid + offset, size_bytes), in_container=True, **how)
 
 
-def rank_cards(report):
-    return {rank.pid: sorted(rank.cards, key=lambda card: card.gpu_uuid) for rank in report.ranks if not rank.unprobed}
+def rank_gpus(report):
+    return {rank.pid: sorted(rank.cards, key=lambda gpu: gpu.gpu_uuid) for rank in report.ranks if not rank.unprobed}
 
 
 RANKS = st.lists(
@@ -52,9 +52,9 @@ def test_with_the_hosts_pids_every_figure_is_as_it_is_on_the_host(specs, strange
         node.report()
         for at, (rank, gpu) in enumerate(ranks, 1):
             rank.reserve(gpu, at * 20 * MIB)
-        shown = rank_cards(node.report())
-        for [card] in shown.values():
-            card.allocator.ClearField("gpu_uuid")
+        shown = rank_gpus(node.report())
+        for [gpu] in shown.values():
+            gpu.allocator.ClearField("gpu_uuid")
         return shown
 
     assert play(with_host_pids(offset, uuids=uuids)) == play(PaperNode())
@@ -65,7 +65,7 @@ def test_equal_ranks_that_never_move_are_each_on_their_own_gpu(order, one_each, 
     node = with_host_pids(uuids=False) if lists else PaperNode(lambda *_: None, in_container=True, uuids=False)
     for at, gpu in enumerate(order):
         node.start(10 + at, [gpu] if one_each else order).reserve(gpu, GIB)
-    shown = [(card.gpu_index, card.capacity_bytes, card.other_bytes) for [card] in rank_cards(node.report()).values()]
+    shown = [(gpu.gpu_index, gpu.capacity_bytes, gpu.other_bytes) for [gpu] in rank_gpus(node.report()).values()]
     assert shown == [(gpu, TOTAL - DRIVER - CONTEXT, 0) for gpu in order]
 
 
@@ -74,8 +74,8 @@ def test_ranks_that_have_only_contexts_so_far_are_no_strangers():
     node.start(10, ALL).reserve(0, GIB)
     for pid in (11, 12, 13):
         node.start(pid, ALL).outside_torch[0] = CONTEXT
-    [card] = rank_cards(node.report())[10]
-    assert (card.other_bytes, card.stray_bytes + card.sibling_bytes) == (0, 3 * CONTEXT)
+    [gpu] = rank_gpus(node.report())[10]
+    assert (gpu.other_bytes, gpu.stray_bytes + gpu.sibling_bytes) == (0, 3 * CONTEXT)
 
 
 def test_a_host_pid_is_not_taken_for_the_process_that_has_that_number_here():
@@ -95,17 +95,17 @@ def test_a_rank_keeps_its_pid_when_its_library_outgrows_a_stranger_or_its_pages_
     node.start(100).outside_torch[0] = 12 * GIB
     for outside_torch in (CONTEXT, 5 * GIB, -5 * GIB):
         rank.outside_torch[0] = outside_torch
-        [card] = rank_cards(node.report())[10]
-        assert (card.process_bytes, card.other_bytes) == (rank.holds(0), 12 * GIB)
+        [gpu] = rank_gpus(node.report())[10]
+        assert (gpu.process_bytes, gpu.other_bytes) == (rank.holds(0), 12 * GIB)
 
 
 def test_with_its_own_pids_what_the_list_leaves_out_is_held_outside_the_container():
     node = PaperNode(lambda pid, size_bytes: (pid, size_bytes) if pid < 100 else None, in_container=True)
     node.start(10, ALL).reserve(0, GIB)
-    assert rank_cards(node.report())[10][0].other_bytes == 0
+    assert rank_gpus(node.report())[10][0].other_bytes == 0
     node.start(100).outside_torch[0] = 20 * GIB
-    [card] = rank_cards(node.report())[10]
-    assert (card.non_torch_bytes, card.other_bytes) == (CONTEXT, 20 * GIB)
+    [gpu] = rank_gpus(node.report())[10]
+    assert (gpu.non_torch_bytes, gpu.other_bytes) == (CONTEXT, 20 * GIB)
 
 
 @given(st.sampled_from([lambda *_: None, lambda pid, _: (pid, 0) if pid < 100 else None]), st.booleans())
@@ -117,10 +117,10 @@ def test_with_no_sizes_siblings_are_known_by_their_allocators_and_strangers_by_h
     for pid in (10, 11):
         node.start(pid, ALL).reserve(0, 5 * GIB)
     node.processes[-1].outside_torch[0] = 8 * GIB  # a library of its own
-    card = rank_cards(node.report())[10][0]
-    assert (card.sibling_bytes, card.other_bytes, card.HasField("other_bytes")) == (
+    gpu = rank_gpus(node.report())[10][0]
+    assert (gpu.sibling_bytes, gpu.other_bytes, gpu.HasField("other_bytes")) == (
         5 * GIB,
         20 * GIB * stranger,
         stranger,
     )
-    assert not card.HasField("non_torch_bytes") and not card.HasField("process_bytes")
+    assert not gpu.HasField("non_torch_bytes") and not gpu.HasField("process_bytes")

@@ -16,16 +16,16 @@ def joined(pid, job_id="job", uid=1000):
     return RankEvent(process_id=str(pid), peer=Peer(pid=pid, uid=uid), message=message)
 
 
-def sampled(pid, reserved_bytes, card=0, turnover_bytes=0):
+def sampled(pid, reserved_bytes, gpu=0, turnover_bytes=0):
     allocator = Allocator(
-        gpu_uuid=str(card), allocated_bytes=GIB, reserved_bytes=reserved_bytes, reserved_turnover_bytes=turnover_bytes
+        gpu_uuid=str(gpu), allocated_bytes=GIB, reserved_bytes=reserved_bytes, reserved_turnover_bytes=turnover_bytes
     )
     return RankEvent(process_id=str(pid), message=RankMessage(sample=Sample(allocators=[allocator])))
 
 
 def observed(seconds, before, held, after):
-    """`held` has the bytes of each PID on each card."""
-    cards = [
+    """`held` has the bytes of each PID on each GPU."""
+    gpus = [
         Card(
             uuid=f"GPU-{index}",
             index=index,
@@ -40,7 +40,7 @@ def observed(seconds, before, held, after):
     return Observation(
         monotonic_seconds=seconds,
         before_cards=before,
-        cards=Cards(state=machine_pb2.NVML_STATE_OK, cards=cards),
+        cards=Cards(state=machine_pb2.NVML_STATE_OK, cards=gpus),
         after_cards=after,
         processes=[HostProcess(pid=pid, uid=1000) for holders in held for pid in holders],
     )
@@ -62,12 +62,12 @@ RANKS = st.lists(
 
 
 @given(RANKS, st.dictionaries(st.integers(0, 2), SIZES))
-def test_every_byte_of_a_card_has_one_owner(listed, foreign):
+def test_every_byte_of_a_gpu_has_one_owner(listed, foreign):
     ranks = dict(enumerate(listed, 100))
-    held = [{999: foreign[card]} if card in foreign else {} for card in range(3)]
+    held = [{999: foreign[gpu]} if gpu in foreign else {} for gpu in range(3)]
     for pid, rank in ranks.items():
-        for card in rank["touched"]:
-            held[card][pid] = CONTEXT
+        for gpu in rank["touched"]:
+            held[gpu][pid] = CONTEXT
         held[rank["card"]][pid] = CONTEXT + rank["reserved"]
     hellos = [joined(pid, rank["job"][1], rank["job"][0]) for pid, rank in ranks.items()]
     samples = [sampled(pid, rank["reserved"], rank["card"]) for pid, rank in ranks.items()]
@@ -77,11 +77,11 @@ def test_every_byte_of_a_card_has_one_owner(listed, foreign):
     assert len(report.ranks) == len(ranks)
     for shown in report.ranks:
         rank, [own] = ranks[shown.pid], shown.cards
-        card = report.cards.cards[rank["card"]]
+        gpu = report.cards.cards[rank["card"]]
         mates = [other for pid, other in ranks.items() if pid != shown.pid and other["job"] == rank["job"]]
-        siblings = [other for other in mates if other["card"] == card.index]
-        strays = [other for other in mates if other["card"] != card.index and card.index in other["touched"]]
-        assert (own.gpu_uuid, own.non_torch_bytes) == (card.uuid, CONTEXT)
+        siblings = [other for other in mates if other["card"] == gpu.index]
+        strays = [other for other in mates if other["card"] != gpu.index and gpu.index in other["touched"]]
+        assert (own.gpu_uuid, own.non_torch_bytes) == (gpu.uuid, CONTEXT)
         assert own.sibling_bytes == sum(CONTEXT + other["reserved"] for other in siblings)
         assert own.stray_bytes == CONTEXT * len(strays)
         neighbours_bytes = own.sibling_bytes + own.stray_bytes + own.other_bytes
@@ -98,9 +98,9 @@ def test_a_cache_that_moves_between_the_reads_changes_neither_capacity_nor_non_t
         turnover += abs(during - before) + abs(after - during)
         last = sampled(7, after, turnover_bytes=turnover)
 
-        [card] = model.report(observed(second, [first], [{7: CONTEXT + during}], [last])).ranks[0].cards
+        [gpu] = model.report(observed(second, [first], [{7: CONTEXT + during}], [last])).ranks[0].cards
 
-        assert (card.capacity_bytes, card.non_torch_bytes) == (TOTAL - DRIVER - CONTEXT, CONTEXT)
+        assert (gpu.capacity_bytes, gpu.non_torch_bytes) == (TOTAL - DRIVER - CONTEXT, CONTEXT)
 
 
 def test_a_neighbour_shows_even_while_the_cache_never_stands_still():
@@ -108,13 +108,13 @@ def test_a_neighbour_shows_even_while_the_cache_never_stands_still():
     model.report(observed(0, [joined(7), steady], [{7: CONTEXT + 30 * GIB}], [steady]))
 
     moving = observed(1, [steady], [{7: CONTEXT + 2 * GIB, 999: 20 * GIB}], [sampled(7, 9 * GIB)])
-    [card] = model.report(moving).ranks[0].cards
+    [gpu] = model.report(moving).ranks[0].cards
 
-    assert (card.capacity_bytes, card.other_bytes) == (TOTAL - DRIVER - CONTEXT - 20 * GIB, 20 * GIB)
+    assert (gpu.capacity_bytes, gpu.other_bytes) == (TOTAL - DRIVER - CONTEXT - 20 * GIB, 20 * GIB)
 
 
 def test_until_it_is_matched_with_nvml_non_torch_is_unknown_and_capacity_is_all_that_others_leave():
     moving = observed(0, [joined(7), sampled(7, 30 * GIB)], [{7: 2 * GIB, 9: GIB}], [sampled(7, 9 * GIB)])
-    [card] = NodeModel("node").report(moving).ranks[0].cards
-    assert card.capacity_bytes == TOTAL - DRIVER - GIB
-    assert not card.HasField("non_torch_bytes")
+    [gpu] = NodeModel("node").report(moving).ranks[0].cards
+    assert gpu.capacity_bytes == TOTAL - DRIVER - GIB
+    assert not gpu.HasField("non_torch_bytes")

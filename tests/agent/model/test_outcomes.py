@@ -50,5 +50,5 @@ def test_a_rank_that_is_frozen_in_its_oom_has_died_of_it_until_it_goes_on():
 
 
 @pytest.mark.parametrize(("free_bytes", "expected"), [(50 << 20, ["fatal"]), (20 << 30, []), (None, [])])
-def test_an_error_with_other_causes_is_an_oom_only_on_a_full_card(free_bytes, expected):
+def test_an_error_with_other_causes_is_an_oom_only_on_a_full_gpu(free_bytes, expected):
     assert said(after(escaped=True, only_if_full=True), free_bytes) == expected

@@ -13,8 +13,8 @@ from support.rank import MIB
 from support.reports import job_when
 from support.waiting import wait_for
 
-CARD, DRIVER, CONTEXT = 40960, 620, 416
-ROOM = CARD - DRIVER - CONTEXT
+GPU, DRIVER, CONTEXT = 40960, 620, 416
+ROOM = GPU - DRIVER - CONTEXT
 ALLOCATE = """
 import rankmem, sys, torch
 rankmem.attach()
@@ -34,7 +34,7 @@ def container(host, collector, pid_offset):
     agent = host.start(
         *own_pids, RANKMEM, "agent", "--collector", collector.target, env={"GPUSIM_PID_OFFSET": str(pid_offset)}
     )
-    agent.says("reporting 8 cards")
+    agent.says("reporting 8 GPUs")
     enter = "nsenter", f"--target={psutil.Process(agent.pid).children()[0].pid}", "--pid", "--mount", "--wd=."
     return SimpleNamespace(start=lambda *command, executable=None, **how: host.start(*enter, *command, **how))
 

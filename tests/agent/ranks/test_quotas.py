@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from rankmem_agent.control import CONTROL_SERVICE, control_service
-from rankmem_agent.gpu.gpus import CardSource
+from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.ranks import quotas
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas
 from rankmem_agent.ranks.service import MESSAGES_PER_CYCLE, RankService
@@ -74,7 +74,7 @@ def with_limits(**limits):
     def decorate(test):
         async def serve(host, log):
             served = Socket(host.socket, Limits(**limits))
-            handlers = served.service.handlers(), control_service(CardSource(), served.service)
+            handlers = served.service.handlers(), control_service(GpuSource(), served.service)
             async with contextlib.AsyncExitStack() as stack:
                 stack.callback(served.close)
                 server = await stack.enter_async_context(channels.serving(*handlers, message_limit_bytes=1 << 16))
@@ -137,7 +137,7 @@ def test_series(bare_host, caplog, new_each_time):
                 rank.say(sample=Sample(allocators=[Allocator(gpu_uuid=str(number))]))
             else:
                 rank.introduce(**{new_each_time: number if new_each_time == "rank" else str(number)})
-        await served.assert_refused(rank, "series", "10 different ranks and cards")
+        await served.assert_refused(rank, "series", "10 different ranks and GPUs")
         assert len([event for event in await served.cycle() if event.process_id.startswith(str(GREEDY))]) == 10
 
     churn(bare_host, caplog)

@@ -6,16 +6,16 @@ from click.testing import CliRunner
 from rankmem_cli.commands.explain import explain
 from rankmem_core.wording import MIB
 
-CARDS = [(0, 23000, 24000), (1, 12000, 24000)]
+GPUS = [(0, 23000, 24000), (1, 12000, 24000)]
 PROCESSES = [(0, 4100, 22500), (0, 4101, 500), (1, 4101, 12000)]
-CARD_ROW = "|   0  NVIDIA A100-SXM...  On   | 00000000:17:00.0 Off |   On |\n"
+GPU_ROW = "|   0  NVIDIA A100-SXM...  On   | 00000000:17:00.0 Off |   On |\n"
 
 
 def in_mib(size_bytes):
     return None if size_bytes is None else size_bytes / MIB
 
 
-def cards(result):
+def gpus(result):
     return [(gpu["index"], in_mib(gpu["used_bytes"]), in_mib(gpu["total_bytes"])) for gpu in result["gpus"]]
 
 
@@ -26,7 +26,7 @@ def processes(result):
 @pytest.mark.parametrize("names", [["table.txt"], ["query.txt"], ["query.xml"], ["apps.csv", "gpus.csv"]])
 def test_every_format_gives_the_same_answer(samples, names):
     result = json.loads(CliRunner().invoke(explain, ["--json", *(str(samples / name) for name in names)]).output)
-    assert (cards(result), processes(result)) == (CARDS, PROCESSES)
+    assert (gpus(result), processes(result)) == (GPUS, PROCESSES)
     findings = [(finding["name"], finding["gpu"]) for finding in result["findings"]]
     assert findings == [("stray_context", 0), ("imbalance", 0), ("near_full", 0)]
 
@@ -48,25 +48,25 @@ def test_every_format_gives_the_same_answer(samples, names):
 )
 def test_damaged_and_older_tables(answer, samples, damage):
     result = answer(damage((samples / "table.txt").read_text()))
-    assert (cards(result), processes(result)) == (CARDS, PROCESSES)
+    assert (gpus(result), processes(result)) == (GPUS, PROCESSES)
 
 
 @pytest.mark.parametrize("name", ["table.txt", "query.txt", "query.xml", "gpus.csv"])
 def test_of_repeated_samples_the_fullest_is_shown(answer, samples, name):
     full = (samples / name).read_text()
     result = answer(full.replace("23000", "9") + full + full.replace("23000", "8"))
-    assert cards(result) == CARDS
+    assert gpus(result) == GPUS
     assert "Of 3 nvidia-smi samples" in result["notes"][0]
 
 
 @pytest.mark.parametrize(("memory", "expected"), [("900MiB / 40960MiB", (0, 900, 40960)), ("N/A", (0, None, None))])
-def test_mig_instances_are_not_cards(answer, memory, expected):
+def test_mig_instances_are_not_gpus(answer, memory, expected):
     result = answer(
-        f"{CARD_ROW}| N/A  30C  P0  50W / 400W | {memory} | N/A  Default |\n| MIG devices: |\n"
+        f"{GPU_ROW}| N/A  30C  P0  50W / 400W | {memory} | N/A  Default |\n| MIG devices: |\n"
         "|  0    3   0   0  |  880MiB / 19968MiB | 42   0 |  3  0  2  0  0 |\n|  |  4MiB / 32767MiB |  |  |\n"
         "|    0    3    0      77      C   python      870MiB |\n"
     )
-    assert (cards(result), processes(result)) == ([expected], [(0, 77, 870)])
+    assert (gpus(result), processes(result)) == ([expected], [(0, 77, 870)])
 
 
 @pytest.mark.parametrize("line_end", ["\n", " "])
@@ -83,7 +83,7 @@ def test_windows_and_wsl_rows(answer, line_end):
 
 def test_xml_that_is_cut_short(answer, samples):
     text = (samples / "query.xml").read_text()
-    assert cards(answer(text[: text.rindex("<bar1")])) == CARDS
+    assert gpus(answer(text[: text.rindex("<bar1")])) == GPUS
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_xml_that_is_cut_short(answer, samples):
     ],
 )
 def test_csv(answer, text):
-    assert cards(answer(text)) == CARDS
+    assert gpus(answer(text)) == GPUS
 
 
 def test_csv_with_no_header_is_not_guessed_at(answer):
@@ -111,4 +111,4 @@ def test_csv_with_no_header_is_not_guessed_at(answer):
 
 def test_a_log_and_a_table_in_one_file(answer, samples):
     result = answer((samples / "table.txt").read_text() + (samples / "two_ranks.log").read_text())
-    assert (result["cause"], len(result["ooms"]), cards(result)) == ("capacity", 2, CARDS)
+    assert (result["cause"], len(result["ooms"]), gpus(result)) == ("capacity", 2, GPUS)

@@ -1,6 +1,6 @@
 import pytest
 
-from rankmem_core.alerts.findings import CardUse, ProcessUse, find
+from rankmem_core.alerts.findings import GpuUse, ProcessUse, find
 from rankmem_core.wording import GIB, MIB
 
 
@@ -20,10 +20,10 @@ from rankmem_core.wording import GIB, MIB
     ],
 )
 def test_findings(used_mib, rows, expected):
-    cards = [CardUse(index, "A100", used * MIB, 40 * GIB) for index, used in enumerate(used_mib)]
+    gpus = [GpuUse(index, "A100", used * MIB, 40 * GIB) for index, used in enumerate(used_mib)]
     processes = [ProcessUse(gpu, pid, "python", used * MIB) for gpu, pid, used in rows]
-    assert [(finding.name, finding.gpu) for finding in find(cards, processes)] == expected
+    assert [(finding.name, finding.gpu) for finding in find(gpus, processes)] == expected
 
 
-def test_unlike_cards_are_not_compared():
-    assert find([CardUse(0, "big", 20 * GIB, 40 * GIB), CardUse(1, "small", 2 * GIB, 8 * GIB)], []) == []
+def test_unlike_gpus_are_not_compared():
+    assert find([GpuUse(0, "big", 20 * GIB, 40 * GIB), GpuUse(1, "small", 2 * GIB, 8 * GIB)], []) == []

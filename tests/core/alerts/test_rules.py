@@ -2,9 +2,9 @@
 
 import pytest
 
-from rankmem_core.forecast.samples import CardSample, Source
+from rankmem_core.forecast.samples import GpuSample, Source
 from rankmem_core.processes import OtherProcess
-from support.synthetic import CARD, GIB, MIB, Trainer, conditions, steady, track, watch
+from support.synthetic import GIB, GPU, MIB, Trainer, conditions, steady, track, watch
 
 
 def job(peaks_gib, **fields):
@@ -68,7 +68,7 @@ def test_a_rank_that_is_still_loading_is_not_compared():
     ],
 )
 def test_a_job_with_no_probe_is_compared_on_nvml_and_never_warns(used_mib, fullest):
-    samples = (CardSample(60.0, total_bytes=CARD, process_bytes=mib * MIB) for mib in used_mib)
+    samples = (GpuSample(60.0, total_bytes=GPU, process_bytes=mib * MIB) for mib in used_mib)
     found = conditions([track(rank, sample, source=Source.NVML, steps=None) for rank, sample in enumerate(samples)])
     assert {name: (each.rank, each.severity) for name, each in found.items()} == (
         {} if fullest is None else {"RankImbalance": (fullest, "info")}
@@ -89,14 +89,14 @@ def test_a_neighbour_is_named_and_is_a_warning_when_it_leaves_the_rank_tight(pea
     assert "PID 4321 (other-user, python serve.py, 26.0 GiB)" in alert.summary
 
 
-def test_a_desktop_on_the_card_is_no_foreign_process():
+def test_a_desktop_on_the_gpu_is_no_foreign_process():
     assert conditions([track(0, steady(10 * GIB, other_bytes=300 * MIB))]) == {}
 
 
-def test_a_job_is_told_of_unused_cards_only_if_it_was_given_some():
-    assert list(conditions([track(given_cards=True)])) == ["GpuUnused"]
-    assert conditions([track(given_cards=False)]) == {}
-    assert conditions([track(given_cards=True, steps=0)]) == {}  # it may be preparing its data
+def test_a_job_is_told_of_unused_gpus_only_if_it_was_given_some():
+    assert list(conditions([track(given_gpus=True)])) == ["GpuUnused"]
+    assert conditions([track(given_gpus=False)]) == {}
+    assert conditions([track(given_gpus=True, steps=0)]) == {}  # it may be preparing its data
 
 
 def stalled_pair(exit_status):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rankmem_core.alerts.risk import risks
 from rankmem_core.alerts.thresholds import Thresholds
 from rankmem_core.forecast.running_minimum import POINT_LIMIT, Moment, RunningMinimum
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
-from support.synthetic import CAPACITY, CARD, GIB, MIB, Trainer, feed, loud, track, watch
+from rankmem_core.forecast.samples import AllocatorSample, GpuSample, Level
+from support.synthetic import CAPACITY, GIB, GPU, MIB, Trainer, feed, loud, track, watch
 
 SEEDS = range(25)
 
@@ -174,9 +174,9 @@ def test_a_running_minimum_stays_small_and_never_overstates():
 @pytest.mark.parametrize(("frees_per_kept", "warns"), [(0, False), (1, False), (2, False), (12, True)])
 def test_with_no_steps_loading_is_told_from_leaking_by_what_it_frees(frees_per_kept, warns):
     rank = track(steps=0)
-    for seconds in range(1, 120):  # two minutes, up to three quarters of the card
+    for seconds in range(1, 120):  # two minutes, up to three quarters of the GPU
         held, kept = seconds * 256 * MIB, 5 * seconds
         counts = {"allocations": kept * (1 + frees_per_kept), "frees": kept * frees_per_kept}
         allocator = AllocatorSample(held, held, held, turnover_bytes=9 * held, low=Level(held), **counts)
-        feed(rank, CardSample(seconds, 0, allocator, total_bytes=CARD, capacity_bytes=CAPACITY))
+        feed(rank, GpuSample(seconds, 0, allocator, total_bytes=GPU, capacity_bytes=CAPACITY))
     assert [risk.severity != "info" for risk in risks(rank, Thresholds())] == ([True] if warns else [])

@@ -4,8 +4,8 @@ import pytest
 
 from rankmem_core.alerts.risk import risks
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.forecast.samples import AllocatorSample, CardSample, Level
-from support.synthetic import CAPACITY, CARD, GIB, MIB, feed, track
+from rankmem_core.forecast.samples import AllocatorSample, GpuSample, Level
+from support.synthetic import CAPACITY, GIB, GPU, MIB, feed, track
 
 
 class Server:
@@ -20,8 +20,8 @@ class Server:
             new_peak_bytes, self._peak_bytes = high if high > self._peak_bytes else None, max(high, self._peak_bytes)
             figures = {"new_peak_bytes": new_peak_bytes, "high_bytes": high, "low": Level(floor), **allocator}
             sample = AllocatorSample(floor, self._peak_bytes - unmapped, self._peak_bytes, ooms=self._ooms, **figures)
-            card = {"capacity_bytes": CAPACITY - outside, "non_torch_bytes": outside, "unmapped_bytes": unmapped}
-            feed(self.rank, CardSample(self._seconds, steps, sample, total_bytes=CARD, **card))
+            gpu = {"capacity_bytes": CAPACITY - outside, "non_torch_bytes": outside, "unmapped_bytes": unmapped}
+            feed(self.rank, GpuSample(self._seconds, steps, sample, total_bytes=GPU, **gpu))
         return self.rank.cards["GPU-a"]
 
     def is_warned(self):
@@ -32,26 +32,26 @@ class Server:
 def test_a_trial_sets_neither_the_recent_peak_nor_the_least_headroom(trial):
     server = Server()
     server.runs(20, high=15 * GIB)
-    card = server.runs(1, high=CAPACITY, **trial)
+    gpu = server.runs(1, high=CAPACITY, **trial)
     if "ooms" in trial:
         assert server.runs(20).least_headroom_bytes == 0  # until the OOM is known to be caught
-        card.forget_peak()
+        gpu.forget_peak()
     server.runs(2)
-    assert (card.recent_peak_bytes, card.least_headroom_bytes) == (12 * GIB, CAPACITY - 15 * GIB)
+    assert (gpu.recent_peak_bytes, gpu.least_headroom_bytes) == (12 * GIB, CAPACITY - 15 * GIB)
 
 
 def test_the_pool_of_a_cuda_graph_is_in_use_and_is_counted_once():
     server = Server()
-    card = server.runs(1, high=30 * GIB, graph_pool_bytes=20 * GIB)  # the capture
-    assert card.recent_peak_bytes == 30 * GIB
+    gpu = server.runs(1, high=30 * GIB, graph_pool_bytes=20 * GIB)  # the capture
+    assert gpu.recent_peak_bytes == 30 * GIB
     assert server.runs(100, high=11 * GIB, graph_pool_bytes=20 * GIB).recent_peak_bytes == 31 * GIB
 
 
 def test_a_rank_that_goes_to_sleep_no_longer_needs_its_peak():
     server = Server()
     server.runs(5)
-    card = server.runs(1, floor=GIB, high=GIB, unmapped=9 * GIB)
-    assert card.recent_peak_bytes <= 3 * GIB  # all that is still mapped
+    gpu = server.runs(1, floor=GIB, high=GIB, unmapped=9 * GIB)
+    assert gpu.recent_peak_bytes <= 3 * GIB  # all that is still mapped
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_under_a_cap_the_need_is_counted_from_the_cap():
     assert diagnose(on_40_gib(requested=3, free=30, allocated=9, reserved=9, cap=10)).needed_bytes == 2 * GIB
 
 
-def test_raising_the_cap_is_not_advised_when_the_card_is_full_too():
+def test_raising_the_cap_is_not_advised_when_the_gpu_is_full_too():
     diagnosis = diagnose(on_40_gib(requested=9, free=3, allocated=36, reserved=36, cap=38))
     assert "cap" not in " ".join(diagnosis.advice)
 
@@ -59,7 +59,7 @@ def test_every_cause_has_a_rule():
 
 
 @pytest.mark.parametrize(("others_gib", "cause"), [([30], "other_process"), ([3], "non_torch"), ([], "non_torch")])
-def test_a_library_is_not_blamed_on_a_card_that_others_filled(others_gib, cause):
+def test_a_library_is_not_blamed_on_a_gpu_that_others_filled(others_gib, cause):
     own_gib = 40 - sum(others_gib)
     context = on_40_gib(free=0, allocated=own_gib - 1, reserved=own_gib - 1, process=own_gib, others=others_gib)
     diagnosis = diagnose(replace(context, source="NCCL"))

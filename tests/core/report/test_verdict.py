@@ -65,7 +65,7 @@ def test_the_verdict(job, level, label, sentence):
 
 
 @given(SIZES, SIZES, SIZES, st.lists(st.none() | SIZES, min_size=4, max_size=4), st.none() | SIZES, st.booleans())
-def test_a_stack_is_the_whole_card_and_shows_the_headroom(peak, headroom, reserved, others, weights, has_ended):
+def test_a_stack_is_the_whole_gpu_and_shows_the_headroom(peak, headroom, reserved, others, weights, has_ended):
     figures = {
         "state": "ended" if has_ended else "live",
         "total_bytes": 80 * GIB,
@@ -83,13 +83,13 @@ def test_a_stack_is_the_whole_card_and_shows_the_headroom(peak, headroom, reserv
 
 
 def test_what_a_rank_cannot_have_or_cannot_see_is_never_called_free():
-    card = {"total_bytes": 40 * GIB, "other_bytes": 5 * GIB}
-    capped = stack(from_json(rank(0, 4, cap_bytes=24 * GIB, **card), ReportedRank))
+    gpu = {"total_bytes": 40 * GIB, "other_bytes": 5 * GIB}
+    capped = stack(from_json(rank(0, 4, cap_bytes=24 * GIB, **gpu), ReportedRank))
     assert capped == {
         "tensors_bytes": 20 * GIB,
         "free_bytes": 4 * GIB,
         "capped_bytes": 11 * GIB,
         "other_bytes": 5 * GIB,
     }
-    unprobed = stack(ReportedRank(0, process_bytes=20 * GIB, **card))
+    unprobed = stack(ReportedRank(0, process_bytes=20 * GIB, **gpu))
     assert unprobed == {"process_bytes": 20 * GIB, "other_bytes": 5 * GIB, "unknown_bytes": 15 * GIB}

@@ -97,7 +97,7 @@ tests:
         eval_time: 70m
         exp_samples: [{labels: '{}', value: 1}]
 
-  - name: a card that stays lost fires, and one that is being reset does not
+  - name: a GPU that stays lost fires, and one that is being reset does not
     interval: 1m
     input_series:
       - {series: 'rankmem_node_lost_gpus{instance="a", node="broken"}', values: 2x8}
@@ -108,7 +108,7 @@ tests:
         exp_alerts:
           - exp_labels: {node: broken, severity: warning}
             exp_annotations:
-              summary: The driver on broken cannot read 2 of its cards.
+              summary: The driver on broken cannot read 2 of its GPUs.
               runbook: docs/runbook.md#rankmemgpulost
 
   - name: pushes that keep failing fire, and one failure does not

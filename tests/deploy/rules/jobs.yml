@@ -110,7 +110,7 @@ tests:
         exp_alerts:
           - exp_labels: {job_id: scraped, severity: info}
             exp_annotations:
-              summary: Job scraped was given cards and holds nothing on them.
+              summary: Job scraped was given GPUs and holds nothing on them.
               runbook: docs/alerts.md#gpuunused
               <<: &nowhere {cause: unknown, rank: "", node: "", gpu_uuid: "", pp_stage: ""}
 
@@ -140,7 +140,7 @@ tests:
         exp_alerts:
           - exp_labels: {job_id: 'a"{{.*}}', severity: warning}
             exp_annotations:
-              summary: Other ranks of job a"{{.*}} hold contexts on the card of rank 0.
+              summary: Other ranks of job a"{{.*}} hold contexts on the GPU of rank 0.
               runbook: docs/alerts.md#straycontext
               <<: {cause: stray_context, rank: "0", node: "", gpu_uuid: "", pp_stage: ""}
       - eval_time: 0s
@@ -148,7 +148,7 @@ tests:
         exp_alerts:
           - exp_labels: {job_id: 'a"{{.*}}', severity: warning}
             exp_annotations:
-              summary: Rank 2 of job a"{{.*}} shares its card with an outside process.
+              summary: Rank 2 of job a"{{.*}} shares its GPU with an outside process.
               runbook: docs/alerts.md#foreignprocess
               <<: {cause: other_process, rank: "2", node: "", gpu_uuid: "", pp_stage: ""}
       - eval_time: 0s

@@ -12,7 +12,7 @@ from support.host import PROGRAMS, PYTHON, Host
 from support.reports import has_ended, job_when
 from support.waiting import wait_for
 
-CARD_MIB = 16384
+GPU_MIB = 16384
 
 
 class Forked:
@@ -84,7 +84,7 @@ class Nursery:
 
 @pytest.fixture(scope="module")
 def _nursery(request):
-    with Host("node-1", real_gpu=request.config.getoption("--real-gpu"), gpus=4, mib=CARD_MIB) as host:
+    with Host("node-1", real_gpu=request.config.getoption("--real-gpu"), gpus=4, mib=GPU_MIB) as host:
         yield Nursery(host)
 
 

@@ -90,13 +90,13 @@ def test_a_neighbour(nursery):
 
 
 def test_stray_contexts(nursery):
-    nursery.host.needs_cards(4)
+    nursery.host.needs_gpus(4)
 
     def attempt(job_id, stray_on):
         def env(rank):
             return {"RANKMEM_JOB_ID": job_id, "RANK": str(rank), "WORLD_SIZE": "4"}
 
-        others = [nursery.start("oom_fixable.occupy", env(n), share=0.01, card=n, stray_on=stray_on) for n in (1, 2, 3)]
+        others = [nursery.start("oom_fixable.occupy", env(n), share=0.01, gpu=n, stray_on=stray_on) for n in (1, 2, 3)]
         others[-1].job(lambda job: sum(bool(rank["allocated_bytes"]) for rank in job["ranks"]) == 3)
         free_bytes = nursery.start("oom_fixable.free_bytes").result()
         first = nursery.start("oom_fixable.fill_to", env(0), spare_bytes=1 << 30).wait()
@@ -121,7 +121,7 @@ def test_a_cap(nursery):
     nursery.start("oom_fixable.long_batch").result()
 
 
-def test_a_request_larger_than_the_card(nursery):
+def test_a_request_larger_than_the_gpu(nursery):
     oom = nursery.start("oom_fixable.distances", pieces=1).oom()
     first_advice(oom, "oversized_request", "shapes")
     assert "in pieces" in oom["advice"][1]

@@ -77,7 +77,7 @@ def test_zero_2_after_its_first_steps(nursery):
 
 def test_zero_2_dying_in_its_first_step(nursery):
     if nursery.host.real_gpu:
-        pytest.skip("the model is sized for the simulated card")
+        pytest.skip("the model is sized for the simulated GPU")
     parameters = 112 * WIDTH * WIDTH
     oom = nursery.start("oom_frameworks.zero", {**ALONE, "WORLD_SIZE": "2"}, stage=2, layer_count=112, ranks=2).oom()
     assert (oom["cause"], oom["phase"], oom["step"]) == ("capacity", "optimizer", 1)

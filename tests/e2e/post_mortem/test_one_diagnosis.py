@@ -53,7 +53,7 @@ def explained(sizes, others):
     return json.loads(CliRunner().invoke(explain, ["--json", "-"], input=message).output)
 
 
-def card(others, reserved, non_torch=0.5, **sizes):
+def gpu(others, reserved, non_torch=0.5, **sizes):
     process = reserved + non_torch
     free = TOTAL_GIB - process - sum(others)
     whole = {"total": TOTAL_GIB, "cap": TOTAL_GIB, "allocated": reserved, "reserved": reserved}
@@ -74,7 +74,7 @@ def card(others, reserved, non_torch=0.5, **sizes):
     ],
 )
 def test_the_allocators_failure(cause, sizes, others, owner):
-    sizes = card(others, **sizes)
+    sizes = gpu(others, **sizes)
     live, logged = reported(sizes, others, owner).diagnosis, explained(sizes, others)
     assert live.cause == logged["cause"] == cause
     assert (live.summary, live.needed_bytes) == (logged["summary"], logged["needed_bytes"])
@@ -82,7 +82,7 @@ def test_the_allocators_failure(cause, sizes, others, owner):
 
 @pytest.mark.parametrize(("cause", "reserved", "others"), [("other_process", 9.5, [30]), ("non_torch", 38.5, [1])])
 def test_a_librarys_failure(cause, reserved, others):
-    """NCCL prints none of the card's figures, so the agent's are cut down to what text could say."""
-    oom = reported(card(others, reserved), others, NEIGHBOUR, source="NCCL")
+    """NCCL prints none of the GPU's figures, so the agent's are cut down to what text could say."""
+    oom = reported(gpu(others, reserved), others, NEIGHBOUR, source="NCCL")
     listed = tuple(OtherProcess(other.pid, other.used_bytes) for other in oom.context.others)
     assert oom.diagnosis.cause == diagnose(replace(oom.context, others=listed, history=None)).cause == cause

@@ -57,7 +57,7 @@ def test_errors_that_the_allocator_never_sees(nursery, function, text, source, c
 
 
 def test_a_context_that_does_not_fit_is_laid_to_the_neighbour(nursery):
-    neighbour = nursery.start("oom_fixable.occupy", share=0.965, card=0).says("holding")
+    neighbour = nursery.start("oom_fixable.occupy", share=0.965, gpu=0).says("holding")
     oom = nursery.start("oom_fixable.long_batch").oom()
     assert (oom["source"], oom["cause"], oom["gpu_index"]) == ("CUDA", "other_process", 0)
     assert f"PID {neighbour.pid}" in oom["advice"][0]

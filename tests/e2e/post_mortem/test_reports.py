@@ -76,7 +76,7 @@ EVENTS = st.builds(
     outcome=st.just(collector_pb2.OUTCOME_FATAL),
     kill=st.sampled_from([0, 0, 0, 0, 1, 2]),
     rank_card=messages(RankCard, gpu_uuid=TEXTS, allocator=st.none() | messages(Allocator)),
-    card=messages(Card, holders=st.lists(HOLDERS, max_size=3)),
+    gpu=messages(Card, holders=st.lists(HOLDERS, max_size=3)),
 )
 
 
@@ -97,7 +97,7 @@ def shown(job):
 
 
 def failure(allocated_gib, requested_gib=1, holders=(), **fields):
-    """On an 80 GiB card."""
+    """On an 80 GiB GPU."""
     others_bytes = sum(holder.used_bytes for holder in holders)
     held = dict.fromkeys(("allocated_bytes", "reserved_bytes"), int(allocated_gib * GIB))
     free_bytes = 79 * GIB - 512 * MIB - others_bytes - held["reserved_bytes"]
@@ -149,7 +149,7 @@ def test_the_report_on_an_optimizer_that_does_not_fit():
         "First to fail: rank 0 (node) ran out of memory in step 1 (optimizer, train.py:88), asking for 1.0 GiB.",
         "At /home/me/train.py:88, in main.",
         "It needed at least 41.5 GiB more.",
-        "The card's 80.0 GiB at that moment: weights 30.0 GiB 38%",
+        "The GPU's 80.0 GiB at that moment: weights 30.0 GiB 38%",
         "driver 1.0 GiB",
         "DDP, 100% trainable, AdamW",
         "1. AdamW needs 42.0 GiB more for its state, and 512 MiB is free; sharding it over your 8 ranks",
@@ -162,7 +162,7 @@ def test_the_report_on_an_optimizer_that_does_not_fit():
     ("job_id", "role", "cause", "line", "advice"),
     [
         ("job", machine_pb2.ROLE_STRAY, "stray_context", "stray_bytes", "before any other CUDA call"),
-        ("job", machine_pb2.ROLE_RANK, "other_process", "sibling_bytes", "Give each rank its own card"),
+        ("job", machine_pb2.ROLE_RANK, "other_process", "sibling_bytes", "Give each rank its own GPU"),
         ("theirs", machine_pb2.ROLE_STRAY, "other_process", "other_bytes", "(alice, python serve.py, 1.0 GiB)"),
     ],
 )

@@ -13,7 +13,7 @@ function chosenRank(job, place) {
 function jobPage(job, chosen) {
   const oom = oomToExplain(job, chosen);
   return [
-    verdictCard(job),
+    verdictPanel(job),
     chosen && rankSections(job, chosen),
     oom && postMortem(job, oom),
     alertsSection(job),
@@ -21,7 +21,7 @@ function jobPage(job, chosen) {
   ];
 }
 
-function verdictCard(job) {
+function verdictPanel(job) {
   const { level, label, sentence, detail, rank } = job.verdict;
   const seen = job.ranks.length;
   const steps = job.ranks.reduce((most, each) => Math.max(most, each.steps ?? 0), 0);
@@ -59,7 +59,7 @@ function rankSections(job, chosen) {
   const ranks = isLarge ? job.ranks.filter((rank) => notable.has(rank.rank)) : job.ranks;
   const hint =
     ranks.some((rank) => rank.headroom_bytes != null) &&
-    "Each bar is a card at its rank's peak. Headroom is what is cached or free, up to the limit.";
+    "Each bar is a GPU at its rank's peak. Headroom is what is cached or free, up to the limit.";
   const gridHint = "A cell is a rank, and fills as its headroom goes. Choose one to look closer.";
   const bars = section(
     "ranks",

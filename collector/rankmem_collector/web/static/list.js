@@ -25,7 +25,7 @@ function listPage({ jobs, total }, place) {
       section(
         "live",
         "Live",
-        "Most at risk first. The bar is the fullest rank's card.",
+        "Most at risk first. The bar is the fullest rank's GPU.",
         jobTable(live),
         legend(live, false),
       ),
@@ -68,7 +68,7 @@ function jobTable(jobs) {
       h("td.figure.minor.quiet", lengthOf(job)),
     );
   const titles = [
-    [h("th", "state"), h("th", "job"), h("th.small-bar", hasBars && "fullest card"), h("th.figure", "headroom")],
+    [h("th", "state"), h("th", "job"), h("th.small-bar", hasBars && "fullest GPU"), h("th.figure", "headroom")],
     ["ranks", "started", "ran for"].map((title) => h("th.figure.minor", title)),
   ];
   return h("table.jobs", h("thead", h("tr", titles)), h("tbody", jobs.map(row)));

@@ -1,4 +1,4 @@
-// An OOM explained: who, where, why, the card at that moment, and what to change.
+// An OOM explained: who, where, why, the GPU at that moment, and what to change.
 "use strict";
 
 const RANGES_LIMIT = 12;
@@ -38,10 +38,10 @@ function postMortem(job, oom) {
     h("h3", "What to change"),
     h("ol.advice", items(oom.advice)),
   );
-  const card = h(
+  const breakdown = h(
     "div",
     oom.account && [
-      h("h3", `The card's ${size(sum(oom.account))} at that moment`),
+      h("h3", `The GPU's ${size(sum(oom.account))} at that moment`),
       bar(oom.account),
       breakdownTable(oom.account),
     ],
@@ -61,5 +61,5 @@ function postMortem(job, oom) {
   );
   const order = oom.first === false ? "ran out, but was not the first" : "was the first to fail";
   const hint = `Rank ${oom.rank} ${oom.fatal ? order : "ran out, and how its process ended is not known"}.`;
-  return section("post-mortem", "Post-mortem", hint, h("div.columns", story, card));
+  return section("post-mortem", "Post-mortem", hint, h("div.columns", story, breakdown));
 }

@@ -1,4 +1,4 @@
-// One rank: what is worth saying of it, and its card byte by byte.
+// One rank: what is worth saying of it, and its GPU byte by byte.
 "use strict";
 
 /** For each rank that needs one, {level, text}. A later line overrules an earlier one. */
@@ -56,7 +56,7 @@ function stateOf(rank) {
 
 function rankPanel(rank) {
   const place = [rank.node, rank.gpu_index != null && `GPU ${rank.gpu_index}`, rank.pid != null && `PID ${rank.pid}`];
-  const otherCards = (rank.cards ?? []).filter((card) => card.gpu_uuid !== rank.gpu_uuid);
+  const otherGpus = (rank.cards ?? []).filter((gpu) => gpu.gpu_uuid !== rank.gpu_uuid);
   const hasEta = rank.state === "live" && rank.eta_seconds != null;
   return h(
     "section.rank",
@@ -72,9 +72,9 @@ function rankPanel(rank) {
       ["cap", rank.cap_bytes != null && size(rank.cap_bytes)],
       ["allocator retries", rank.retries || null],
       ["host RAM", rank.host_bytes != null && size(rank.host_bytes)],
-      ...otherCards.map((card) => [
-        `also on GPU ${card.gpu_index ?? "?"}`,
-        size(card.process_bytes ?? card.reserved_bytes),
+      ...otherGpus.map((gpu) => [
+        `also on GPU ${gpu.gpu_index ?? "?"}`,
+        size(gpu.process_bytes ?? gpu.reserved_bytes),
       ]),
       [
         "place",

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from rankmem_core.alerts.hysteresis import Alert, Condition, Severity
 from rankmem_core.alerts.thresholds import Thresholds
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class JobContext:
         return [rank for rank in self.ranks if not rank.ended]
 
     @cached_property
-    def working_cards(self) -> list[tuple[RankTrack, CardTrack]]:
+    def working_gpus(self) -> list[tuple[RankTrack, GpuTrack]]:
         """The GPUs that live ranks work on, which leaves out those where they have only a stray context."""
-        return [(rank, card) for rank in self.live for card in rank.cards.values() if not card.stray]
+        return [(rank, gpu) for rank in self.live for gpu in rank.gpus.values() if not gpu.stray]
 
     def easing(self, name: str) -> float:
         """The share by which this alert's limits are eased while it fires, so that it does not flap."""
@@ -33,8 +33,8 @@ class JobContext:
         """The rank that this alert names, if it is firing."""
         return self.firing[name].condition.rank if name in self.firing else None
 
-    def is_tight(self, name: str, card: CardTrack) -> bool:
-        share = card.headroom_share
+    def is_tight(self, name: str, gpu: GpuTrack) -> bool:
+        share = gpu.headroom_share
         return share is not None and share < self.thresholds.tight_share * (1 + self.easing(name))
 
     def has_settled(self, rank: RankTrack) -> bool:
@@ -48,7 +48,7 @@ def condition_for(
     name: str,
     severity: Severity,
     rank: RankTrack,
-    card: CardTrack | None,
+    gpu: GpuTrack | None,
     summary: str,
     *,
     cause: str = "unknown",
@@ -56,5 +56,5 @@ def condition_for(
     immediate: bool = False,
 ) -> Condition:
     """A condition that is labelled with a rank and its GPU."""
-    gpu_uuid = card.gpu_uuid if card else None
+    gpu_uuid = gpu.gpu_uuid if gpu else None
     return Condition(name, severity, summary, cause, rank.rank, rank.node, gpu_uuid, rank.stage, eta_seconds, immediate)

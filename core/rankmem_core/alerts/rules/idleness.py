@@ -1,4 +1,4 @@
-"""GpuUnused and JobStalled: is the job doing anything with its cards?"""
+"""GpuUnused and JobStalled: is the job doing anything with its GPUs?"""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from rankmem_core.wording import count, duration, size
 
 
 def gpu_unused(job: JobContext) -> Iterator[Condition]:
-    given = [rank for rank in job.live if rank.given_cards]
+    given = [rank for rank in job.live if rank.given_gpus]
     if not given or any(_holds_memory(rank) for rank in job.ranks):
         return
     limits, first = job.thresholds, given[0]
@@ -19,7 +19,7 @@ def gpu_unused(job: JobContext) -> Iterator[Condition]:
     trains = (first.steps or 0) >= limits.settle_steps
     if waited >= (limits.settle_seconds if trains else limits.unused_seconds):
         doing = f"has taken {count(first.steps or 0, 'step')}" if trains else f"has run for {duration(waited)}"
-        summary = f"the job {doing} with nothing on the cards that it was given. Was the model moved to the GPU?"
+        summary = f"the job {doing} with nothing on the GPUs that it was given. Was the model moved to the GPU?"
         yield condition_for("GpuUnused", "info", first, None, summary)
 
 
@@ -28,8 +28,8 @@ def job_stalled(job: JobContext) -> Iterator[Condition]:
     # A server that waits for requests takes no steps, and has not stalled.
     if not any(rank.steps for rank in live) or not all(_is_idle(rank, job.thresholds) for rank in live):
         return
-    cards = [card for rank in live for card in rank.cards.values()]
-    held_bytes = sum(card.latest.process_bytes or card.need_bytes or 0 for card in cards)
+    gpus = [gpu for rank in live for gpu in rank.gpus.values()]
+    held_bytes = sum(gpu.latest.process_bytes or gpu.need_bytes or 0 for gpu in gpus)
     if not held_bytes:
         return
     idle = duration(min(rank.seconds - rank.activity.seconds for rank in live))
@@ -44,7 +44,7 @@ def job_stalled(job: JobContext) -> Iterator[Condition]:
 
 
 def _holds_memory(rank: RankTrack) -> bool:
-    return rank.source is Source.NVML or any(card.need_bytes for card in rank.cards.values())
+    return rank.source is Source.NVML or any(gpu.need_bytes for gpu in rank.gpus.values())
 
 
 def _is_idle(rank: RankTrack, limits: Thresholds) -> bool:

@@ -9,7 +9,7 @@ from rankmem_core.alerts.hysteresis import Condition
 from rankmem_core.alerts.rules.context import JobContext, condition_for
 from rankmem_core.alerts.skew import stands_out
 from rankmem_core.forecast.samples import Source
-from rankmem_core.forecast.tracks import CardTrack, RankTrack
+from rankmem_core.forecast.tracks import GpuTrack, RankTrack
 from rankmem_core.wording import count, size
 
 STICKINESS = 0.02  # a rank must pass the one already named by this share to take its place
@@ -17,7 +17,7 @@ STICKINESS = 0.02  # a rank must pass the one already named by this share to tak
 
 class Member(NamedTuple):
     rank: RankTrack
-    card: CardTrack
+    gpu: GpuTrack
     need_bytes: int
 
 
@@ -68,10 +68,10 @@ def imbalances(job: JobContext) -> Iterator[Condition]:
 def _by_stage(ranks: Sequence[RankTrack]) -> dict[int | None, list[Member]]:
     stages = defaultdict(list)
     for rank in ranks:
-        cards = rank.working_cards
-        card = cards[0] if len(cards) == 1 else max(cards, key=lambda card: card.need_bytes or 0, default=None)
-        if rank.numbered and card is not None and (need_bytes := card.need_bytes) is not None:
-            stages[rank.stage].append(Member(rank, card, need_bytes))
+        gpus = rank.working_gpus
+        gpu = gpus[0] if len(gpus) == 1 else max(gpus, key=lambda gpu: gpu.need_bytes or 0, default=None)
+        if rank.numbered and gpu is not None and (need_bytes := gpu.need_bytes) is not None:
+            stages[rank.stage].append(Member(rank, gpu, need_bytes))
     return stages
 
 
@@ -94,25 +94,25 @@ def _ready_to_compare(job: JobContext) -> bool:
 def _is_uneven(job: JobContext, name: str, spread: Spread) -> bool:
     fullest, *others = spread.members
     peers = [member.need_bytes for member in others]
-    return stands_out(fullest.need_bytes, fullest.card.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
+    return stands_out(fullest.need_bytes, fullest.gpu.latest.total_bytes or 0, peers, job.thresholds, job.easing(name))
 
 
-def _describe_headroom(card: CardTrack) -> str:
-    return "" if card.headroom_bytes is None else f", with {size(card.headroom_bytes)} left"
+def _describe_headroom(gpu: GpuTrack) -> str:
+    return "" if gpu.headroom_bytes is None else f", with {size(gpu.headroom_bytes)} left"
 
 
 def _rank_imbalance(spread: Spread) -> Condition:
     fullest, peers = spread.fullest, len(spread.members) - 1
     summary = (
-        f"{fullest.rank.describe(fullest.card)} {'holds' if fullest.rank.source is Source.NVML else 'needs'} "
-        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.card)}: {size(spread.gap_bytes)} more than "
+        f"{fullest.rank.describe(fullest.gpu)} {'holds' if fullest.rank.source is Source.NVML else 'needs'} "
+        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.gpu)}: {size(spread.gap_bytes)} more than "
         f"rank {spread.emptiest.rank.rank}{f', the emptiest of its {peers} peers' if peers > 1 else ''}."
         f"{_describe_axis(spread)}"
     )
     if fullest.rank.source is Source.NVML:
         summary += " The job has no probe, so these are NVML's figures: they include its cache, and ignore stages."
     # Only ever info: one long batch can leave a rank tight and ahead of its peers. OomRisk warns if it will run out.
-    return condition_for("RankImbalance", "info", fullest.rank, fullest.card, summary)
+    return condition_for("RankImbalance", "info", fullest.rank, fullest.gpu, summary)
 
 
 def _describe_axis(spread: Spread) -> str:
@@ -129,14 +129,14 @@ def _stage_imbalance(job: JobContext, spread: Spread) -> Condition:
     fullest, emptiest, stages = spread.fullest, spread.emptiest, len(spread.members)
     idle_bytes = sum(max(0, fullest.need_bytes - member.need_bytes) for member in spread.members)
     summary = (
-        f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.card)} needs "
-        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.card)}, while stage {emptiest.rank.stage} needs "
+        f"stage {fullest.rank.stage} limits the job: {fullest.rank.describe(fullest.gpu)} needs "
+        f"{size(fullest.need_bytes)}{_describe_headroom(fullest.gpu)}, while stage {emptiest.rank.stage} needs "
         f"{size(emptiest.need_bytes)}. At that size {size(idle_bytes)} sits idle in the "
         f"{count(stages - 1, 'other stage')}; even stages would need {size(fullest.need_bytes - idle_bytes / stages)} "
         f"each. {_remedy(fullest.rank)}"
     )
-    is_tight = job.is_tight("StageImbalance", fullest.card) and not fullest.rank.ended
-    return condition_for("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.card, summary)
+    is_tight = job.is_tight("StageImbalance", fullest.gpu) and not fullest.rank.ended
+    return condition_for("StageImbalance", "warning" if is_tight else "info", fullest.rank, fullest.gpu, summary)
 
 
 def _remedy(fullest: RankTrack) -> str:

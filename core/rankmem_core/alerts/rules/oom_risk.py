@@ -14,7 +14,7 @@ _SUBJECTS = {
     "leak": "the memory kept between steps rises",
     "growth": "its peak rises",
     "non_torch": "its memory outside torch grows",
-    "other_process": "other processes on its card grow",
+    "other_process": "other processes on its GPU grow",
     "host_oom": "its use of RAM grows",
 }
 
@@ -24,14 +24,14 @@ def oom_risk(job: JobContext) -> Iterator[Condition]:
     if found:
         yield _condition(job, _worst(job, found), found)
         return
-    tight = [(rank, card) for rank, card in job.working_cards if job.is_tight(NAME, card)]
-    if tight := [(rank, card) for rank, card in tight if job.has_settled(rank)]:
-        rank, card = min(tight, key=lambda pair: (pair[0].rank != job.named_rank(NAME), pair[1].headroom_bytes))
+    tight = [(rank, gpu) for rank, gpu in job.working_gpus if job.is_tight(NAME, gpu)]
+    if tight := [(rank, gpu) for rank, gpu in tight if job.has_settled(rank)]:
+        rank, gpu = min(tight, key=lambda pair: (pair[0].rank != job.named_rank(NAME), pair[1].headroom_bytes))
         summary = (
-            f"{rank.describe(card)} has only {size(card.headroom_bytes or 0)} left at its peak. "
+            f"{rank.describe(gpu)} has only {size(gpu.headroom_bytes or 0)} left at its peak. "
             "Nothing is growing, but a larger batch or a neighbour would end it."
         )
-        yield condition_for(NAME, "info", rank, card, summary, cause="capacity")
+        yield condition_for(NAME, "info", rank, gpu, summary, cause="capacity")
 
 
 def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
@@ -39,10 +39,10 @@ def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
         return risk.urgency[0], -risk.eta_seconds * (STICKINESS if risk.rank.rank == job.named_rank(NAME) else 1)
 
     worst = max(found, key=order)
-    if worst.card is not None:
+    if worst.gpu is not None:
         return worst
     # Ranks under one limit run out of RAM together, and the one that grows fastest is to blame.
-    sharing = [risk for risk in found if risk.card is None and risk.rank.node == worst.rank.node]
+    sharing = [risk for risk in found if risk.gpu is None and risk.rank.node == worst.rank.node]
 
     def rate(risk: Risk) -> float:
         return _own_trend(risk).bytes_per_second / (STICKINESS if risk.rank.rank == job.named_rank(NAME) else 1)
@@ -51,15 +51,15 @@ def _worst(job: JobContext, found: Sequence[Risk]) -> Risk:
 
 
 def _own_trend(risk: Risk) -> Trend:
-    return (risk.rank.host_trends.own_trend if risk.card is None else None) or risk.forecast.main
+    return (risk.rank.host_trends.own_trend if risk.gpu is None else None) or risk.forecast.main
 
 
 def _condition(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition:
     forecast, trend = worst.forecast, _own_trend(worst)
-    what = "runs out of host memory" if worst.card is None else "runs out"
+    what = "runs out of host memory" if worst.gpu is None else "runs out"
     when = f"in about {duration(worst.eta_seconds)}" if worst.eta_seconds >= 1 else "at any moment"
     summary = (
-        f"{worst.rank.describe(worst.card)} {what} {when}: {_SUBJECTS[worst.cause]} {_describe_rate(trend)}"
+        f"{worst.rank.describe(worst.gpu)} {what} {when}: {_SUBJECTS[worst.cause]} {_describe_rate(trend)}"
         f"{' and ever faster' if trend.speed_up_per_second else ''}"
         f"{', counting inactive split blocks' if forecast.counts_inactive_split and worst.cause == 'leak' else ''}"
         f", {size(forecast.left_bytes)} left{_describe_limit(worst)}{_describe_peers(job, worst, found)}."
@@ -68,7 +68,7 @@ def _condition(job: JobContext, worst: Risk, found: Sequence[Risk]) -> Condition
         NAME,
         worst.severity,
         worst.rank,
-        worst.card,
+        worst.gpu,
         summary,
         cause=worst.cause,
         eta_seconds=worst.eta_seconds,
@@ -86,7 +86,7 @@ def _describe_rate(trend: Trend) -> str:
 
 
 def _describe_limit(risk: Risk) -> str:
-    if risk.card is None and risk.rank.host is not None:
+    if risk.gpu is None and risk.rank.host is not None:
         return " in its cgroup" if risk.rank.host.in_cgroup else " on the node"
     return " under its cap" if risk.forecast.against_cap else ""
 

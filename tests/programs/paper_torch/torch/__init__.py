@@ -1,4 +1,4 @@
-"""A torch whose allocator is arithmetic, so that the real probe can watch many jobs at no cost. It has one card."""
+"""A torch whose allocator is arithmetic, so that the real probe can watch many jobs at no cost. It has one GPU."""
 
 from types import SimpleNamespace
 
