@@ -23,7 +23,11 @@ def leads_somewhere(page, link):
 
 
 def test_no_link_is_broken():
-    every = [(page, link) for page in (README, *PAGES) for link in links(page)]
+    every = [
+        (page, link)
+        for page in (README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *PAGES)
+        for link in links(page)
+    ]
     assert every
     assert [(page.name, link) for page, link in every if not leads_somewhere(page, link)] == []
 

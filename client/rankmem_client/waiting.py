@@ -48,10 +48,13 @@ async def in_own_thread(work: Callable[[], Result], turns: asyncio.Semaphore | N
             outcome.set_result(work())
         except Exception as error:
             outcome.set_exception(error)
+
+    def release(_: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(turn.release)
 
     await turn.acquire()
+    outcome.add_done_callback(release)  # first, so that the turn is free before the caller goes on
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(outcome)

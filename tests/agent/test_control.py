@@ -6,9 +6,9 @@ import grpc
 import psutil
 import pytest
 
-from rankmem_agent.control import CONTROL_SERVICE
 from rankmem_proto import channels, rpc
 from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.rpc import CONTROL_SERVICE
 from rankmem_proto.v1.control_pb2 import ControlRequest
 from support.cards import holder, set_conditions
 from support.host import RANKMEM

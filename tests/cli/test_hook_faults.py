@@ -2,13 +2,14 @@
 
 import pytest
 
-from rankmem_agent.control import CONTROL_SERVICE, LISTED_FAULTS
+from rankmem_agent.control import LISTED_FAULTS
 from rankmem_agent.ranks.messages import FAULT_DETAIL_LIMIT, FAULT_LIMIT, FAULT_NAME_LIMIT, accepted
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas
 from rankmem_agent.ranks.usage import Usage
 from rankmem_cli.doctor import hooks
 from rankmem_client.client import ask_agent
 from rankmem_proto import channels, rpc
+from rankmem_proto.rpc import CONTROL_SERVICE
 from rankmem_proto.v1.control_pb2 import ControlRequest
 from rankmem_proto.v1.rank_pb2 import HookFault, RankMessage, Sample
 from support.host import RANKMEM

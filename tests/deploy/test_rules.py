@@ -63,7 +63,7 @@ def test_every_alert_links_to_its_entry_in_a_runbook():
 
 def test_every_alert_that_a_collector_can_push_has_a_rule_and_so_an_entry():
     analysis = "".join(path.read_text() for path in (DEPLOY.parent / "core/rankmem_core").rglob("*.py"))
-    raised = set(re.findall(r'(?:\babout\(\s*|^NAME = )"(\w+)"', analysis, re.MULTILINE))
+    raised = set(re.findall(r'(?:\bcondition_for\(\s*|^NAME = )"(\w+)"', analysis, re.MULTILINE))
     assert raised == {rule["alert"] for rule in rules_in(DEPLOY / "prometheus/rules/jobs.yml") if "alert" in rule}
 
 

@@ -36,7 +36,7 @@ class OneRank:
 
     @property
     def gpu(self):
-        return self.job.ranks.latest()[0].track.cards["g"]
+        return self.job.ranks.latest()[0].track.gpus["g"]
 
 
 def slow_steps(step_seconds, seconds, growth_bytes=0, **fleet):
@@ -78,7 +78,7 @@ def test_peaks_that_were_each_no_news_add_up():
         if second % 28 == 7:
             news["new_peak_bytes"] = peak = peak + 300 * MIB
         rank.report(second, 3 * second, peak=peak, allocated_bytes=45 * GIB, low=floor, step_end=floor, **news)
-    assert rank.card.headroom_bytes == 78 * GIB - peak
+    assert rank.gpu.headroom_bytes == 78 * GIB - peak
 
 
 def test_a_neighbour_that_takes_the_last_room_is_news_under_a_generous_cap():
@@ -86,4 +86,4 @@ def test_a_neighbour_that_takes_the_last_room_is_news_under_a_generous_cap():
     for second in range(1, 11):
         capacity = 39 * GIB - second * 100 * MIB
         rank.report(second, second, peak=38 * GIB, capacity=capacity, cap_bytes=72 * GIB, allocated_bytes=38 * GIB)
-    assert rank.card.headroom_bytes == 24 * MIB
+    assert rank.gpu.headroom_bytes == 24 * MIB

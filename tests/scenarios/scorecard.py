@@ -1,4 +1,4 @@
-"""Scores rankmem on the recordings. `make scorecard` prints the result and writes it to docs/scorecard.md."""
+"""Scores rankmem on the recordings. `make scorecard` writes the result to docs/accuracy.md and results.md."""
 
 import sys
 from dataclasses import dataclass
@@ -9,8 +9,14 @@ from scenarios.replay import observations_of, replay
 LEAD_SECONDS = 10
 ETA_TOLERANCE = 0.2
 ETA_LAST_SECONDS = 5  # nearer the end than this, one sample is itself more than the tolerance
-PAGE = TESTS.parent / "docs/scorecard.md"
-MARK = "<!-- `make scorecard` writes what follows -->\n"
+PAGE, RESULTS = TESTS.parent / "docs/accuracy.md", TESTS / "scenarios/results.md"
+MARK = "<!-- scores -->\n"  # before and after the page's table
+RESULTS_HEADING = """# Each scenario's result
+
+`make scorecard` writes this from recordings made on simulated GPUs; [accuracy](../../docs/accuracy.md) has the method.
+A *sudden* job fails with no trend. One *between* is neither healthy nor foreseeable, and is not scored. *Lead* is the
+time from the first `warning` or `critical` to the OOM.
+"""
 
 
 @dataclass
@@ -96,16 +102,19 @@ def _row(each):
     return f"| {each.name} | {each.kind} | {', '.join(before_the_end)} | {lead} | {eta} | {oom} |"
 
 
-def markdown(scores):
+def pages(scores):
+    """The text of each file that holds scores."""
     lines = ["| Measure | Met | Missed by |", "| --- | --- | --- |"]
     for measure, met in totals(scores).items():
         missed = ", ".join(name for name, is_met in met.items() if not is_met)
         lines.append(f"| {measure} | {sum(met.values())} of {len(met)} | {missed} |")
-    lines += ["", "| Scenario | Kind | Alerts | Lead | Worst ETA error | OOM |", "| --- " * 6 + "|"]
-    return "\n".join([*lines, *map(_row, sorted(scores, key=lambda each: (each.kind, each.name)))]) + "\n"
+    before, _, after = PAGE.read_text().split(MARK)
+    results = [RESULTS_HEADING, "| Scenario | Kind | Alerts | Lead | Worst ETA error | OOM |", "| --- " * 6 + "|"]
+    results += map(_row, sorted(scores, key=lambda each: (each.kind, each.name)))
+    return {PAGE: MARK.join([before, "\n".join(["", *lines, "", ""]), after]), RESULTS: "\n".join([*results, ""])}
 
 
 if __name__ == "__main__":
-    table = markdown([score(name) for name in SCENARIOS])
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n" + table)
-    sys.stdout.write(table)
+    for path, text in pages([score(name) for name in SCENARIOS]).items():
+        path.write_text(text)
+    sys.stdout.write(PAGE.read_text().split(MARK)[1])

@@ -69,8 +69,8 @@ def test_the_scores_hold_at_the_slowest_pace(name, phase):
 
 
 def test_the_scorecard_in_the_docs_is_current():
-    table = scorecard.markdown([score_of(name) for name in SCENARIOS])
-    assert scorecard.PAGE.read_text().endswith(table), "run `make scorecard`"
+    for path, text in scorecard.pages([score_of(name) for name in SCENARIOS]).items():
+        assert path.read_text() == text, "run `make scorecard`"
 
 
 @pytest.mark.parametrize("name", SCORED)

@@ -25,7 +25,7 @@ def track(rank=0, sample=None, **fields):
 
 
 def feed(rank, sample):
-    rank.cards.setdefault("GPU-a", GpuTrack("GPU-a", rank.rank % 8, sample)).add(sample)
+    rank.gpus.setdefault("GPU-a", GpuTrack("GPU-a", rank.rank % 8, sample)).add(sample)
 
 
 def steady(peak_bytes, reserved_bytes=None, **gpu):

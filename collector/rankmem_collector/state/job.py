@@ -38,7 +38,7 @@ class Job:
         self.alerts = JobAlerts(thresholds)
         self._thresholds = thresholds
         self._fresh_fatal: list[Oom] = []
-        self._fatal_heard_at = 0.0
+        self._fatal_heard_at = self._last_exit_at = 0.0
         self._clock = JobClock()
         self._evaluated_seconds = -math.inf
 
@@ -113,9 +113,11 @@ class Job:
         self.ooms.process_gone(process.track)
         if process.number is not None and process.track.source is Source.PROBE:
             self.ooms.rank_ended(process.track, process.track.exit_status)
+        # Exits can arrive out of order, and replicas tell that they hold the same run by when it lasted.
+        self._last_exit_at = max(self._last_exit_at, at)
         if not self.ranks.live:
-            self.ended_at = at
-            self.alerts.resolve_conditions(at)
+            self.ended_at = self._last_exit_at
+            self.alerts.resolve_conditions(self.ended_at)
 
     def expire_oom(self, now: float, at: float) -> None:
         if self._fresh_fatal and now - self._fatal_heard_at >= self._thresholds.oom_fires_seconds:

@@ -1,4 +1,4 @@
-"""The JSON behind the page. docs/page.md describes it."""
+"""The JSON behind the page. docs/json.md describes it."""
 
 import asyncio
 import re

@@ -19,7 +19,7 @@ from rankmem_agent.model.node import NodeModel
 from rankmem_agent.ranks import exit_fallback
 from rankmem_agent.ranks.exit_fallback import ExitFallback
 from rankmem_agent.ranks.quotas import Limits, Quotas
-from rankmem_agent.ranks.sockets import SOCKET_PATH_LIMIT, claim_socket, listening, path_beside
+from rankmem_agent.ranks.sockets import SO_PASSRIGHTS, SOCKET_PATH_LIMIT, claim_socket, listening, path_beside
 from rankmem_proto.address import SetupError
 from rankmem_proto.v1.collector_pb2 import OUTCOME_FATAL
 from rankmem_proto.v1.observation_pb2 import Departure, Observation, RankEvent
@@ -156,7 +156,7 @@ def test_a_damaged_datagram_is_one_dead_rank_or_one_refusal(path, at, inserted, 
 def test_a_passed_descriptor_is_not_kept(node, is_old_kernel):
     if is_old_kernel:
         with contextlib.suppress(OSError):
-            node.listener.setsockopt(socket.SOL_SOCKET, exit_fallback.SO_PASSRIGHTS, 1)
+            node.listener.setsockopt(socket.SOL_SOCKET, SO_PASSRIGHTS, 1)
     near, far = socket.socketpair()
     with near:
         with far, contextlib.suppress(*(() if is_old_kernel else (PermissionError,))):

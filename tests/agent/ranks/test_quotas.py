@@ -16,13 +16,14 @@ import grpc
 import psutil
 import pytest
 
-from rankmem_agent.control import CONTROL_SERVICE, control_service
+from rankmem_agent.control import control_service
 from rankmem_agent.gpu.gpus import GpuSource
 from rankmem_agent.ranks import quotas
 from rankmem_agent.ranks.quotas import Limits, OverLimitError, Quotas
 from rankmem_agent.ranks.service import MESSAGES_PER_CYCLE, RankService
 from rankmem_proto import channels, rpc
 from rankmem_proto.local_socket import proof_of_identity
+from rankmem_proto.rpc import CONTROL_SERVICE
 from rankmem_proto.v1.control_pb2 import ControlRequest
 from rankmem_proto.v1.rank_pb2 import Allocator, Census, Identity, Oom, Parts, Pile, RankMessage, Sample
 from support.rank import Rank

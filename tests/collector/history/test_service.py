@@ -138,6 +138,14 @@ def test_a_job_whose_node_stays_silent_is_lost_until_that_comes_back(bench):
     assert after(25 * 3600) == ("lost", "lost", None, None)
 
 
+def test_a_job_ends_with_its_latest_exit_though_an_earlier_one_is_heard_last(bench):
+    for node, seconds, status in ((0, 1, None), (1, 1, None), (1, 9, 0), (0, 5, 1)):
+        ranks = [rank(node, status=status)]
+        bench.fleet.ingest(NodeReport(node=f"n{node}", monotonic_seconds=seconds, at=EPOCH + seconds, ranks=ranks))
+    bench.tick()
+    assert [job["ended_at"] for job in bench.stored()] == [EPOCH + 9]
+
+
 def test_a_restart_is_one_record_and_an_id_used_again_is_another(bench):
     for process, run_id, oom, status in (("a", "run1", "boom", 1), ("b", "run1", None, 0), ("c", "run2", None, 1)):
         bench.hear(rank(process=process, run_id=run_id))

@@ -22,7 +22,7 @@ class Server:
             sample = AllocatorSample(floor, self._peak_bytes - unmapped, self._peak_bytes, ooms=self._ooms, **figures)
             gpu = {"capacity_bytes": CAPACITY - outside, "non_torch_bytes": outside, "unmapped_bytes": unmapped}
             feed(self.rank, GpuSample(self._seconds, steps, sample, total_bytes=GPU, **gpu))
-        return self.rank.cards["GPU-a"]
+        return self.rank.gpus["GPU-a"]
 
     def is_warned(self):
         return any(risk.severity != "info" for risk in risks(self.rank, Thresholds()))

@@ -76,7 +76,7 @@ EVENTS = st.builds(
     outcome=st.just(collector_pb2.OUTCOME_FATAL),
     kill=st.sampled_from([0, 0, 0, 0, 1, 2]),
     rank_card=messages(RankCard, gpu_uuid=TEXTS, allocator=st.none() | messages(Allocator)),
-    gpu=messages(Card, holders=st.lists(HOLDERS, max_size=3)),
+    card=messages(Card, holders=st.lists(HOLDERS, max_size=3)),
 )
 
 
