@@ -23,6 +23,7 @@ from benchmarks.fleet_load import GIB, RANKS_PER_NODE, STEPS_PER_SECOND, Node, m
 from benchmarks.light_link import LightLink
 from benchmarks.machine import MIB, cpu_seconds
 from benchmarks.table import Row, figure, spread
+from rankmem_agent.uplink.link import ANSWER_SECONDS
 from support.host import Collector, Host
 from support.programs import free_port
 
@@ -43,6 +44,7 @@ class Outcome:
     samples: int = 0  # of a whole node
     on_time: int = 0
     sent: int = 0
+    longest_wait_seconds: float = 0.0
     news_seconds: list[float] = field(default_factory=list)  # the collector's pace, at each scrape
     text: str = ""  # the last
     leaks: set[tuple[str, str]] = field(default_factory=set)  # job and rank
@@ -80,6 +82,9 @@ def _rows(part: str, outcome: Outcome, *, judge_leaks: bool = True) -> Iterator[
     dropped = outcome.sent - int(_health(outcome.text, "reports_total"))
     samples = f"from {outcome.samples:,} samples, of which {outcome.samples - outcome.on_time:,} were made late"
     yield Row(part, "Reports", "None dropped", f"{dropped:,} dropped of {outcome.sent:,}", samples, met=not dropped)
+    wait = outcome.longest_wait_seconds
+    target = f"< {ANSWER_SECONDS:.0f} s"
+    yield Row(part, "The longest wait for an answer", target, f"{figure(wait)} s", met=wait < ANSWER_SECONDS)
     yield Row(part, "The least time between reports with news", "", spread(outcome.news_seconds, "s"))
     series = outcome.text.count("\nrankmem_")
     yield Row(part, f"A scrape of {series:,} series", "≤ 10 s", spread(scrapes, "s"), met=max(scrapes) <= 10)
@@ -196,6 +201,7 @@ class _Load:
                 self._outcome.samples += 1
                 self._outcome.on_time += time.monotonic() - due < 1
         self._outcome.sent = sum(link.sent for link in links.values())
+        self._outcome.longest_wait_seconds = max(link.longest_wait_seconds for link in links.values())
         await asyncio.sleep(5)  # for the last to be read
 
     async def _take_alerts(self, request: web.Request) -> web.Response:

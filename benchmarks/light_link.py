@@ -3,6 +3,8 @@
 import os
 import random
 import socket
+import time
+from collections import deque
 
 from rankmem._transport import Stream
 from rankmem_proto.address import Address
@@ -14,20 +16,33 @@ from support.folder import Folder
 class LightLink:
     def __init__(self, collector: str) -> None:
         self.sent = 0
+        self.longest_wait_seconds = 0.0  # for an answer; an agent gives up on the stream after ANSWER_SECONDS
         self._stream, self._folder = _light_stream(collector), Folder(Pace(), random.random())
         self._sent_sequence = self._answered_sequence = 0
+        self._waiting: deque[NodeReport] = deque()
+        self._waiting_since = 0.0
 
     def add(self, report: NodeReport) -> None:
-        if self._sent_sequence != self._answered_sequence:
+        self._waiting.append(report)
+        if self._awaits_answer():
+            self.longest_wait_seconds = max(self.longest_wait_seconds, time.monotonic() - self._waiting_since)
             self._exchange()
-        if folded := self._folder.add(report, awaits_answer=self._sent_sequence != self._answered_sequence):
-            self._stream.send(folded.SerializeToString())
-            self.sent, self._sent_sequence = self.sent + 1, folded.sequence
-            self._exchange()
+        # As an agent does, it sends nothing after the first report until the answer to that gives the pace.
+        while self._waiting and (self._answered_sequence or not self.sent):
+            if folded := self._folder.add(self._waiting.popleft(), awaits_answer=self._awaits_answer()):
+                if not self._awaits_answer():
+                    self._waiting_since = time.monotonic()
+                self._stream.send(folded.SerializeToString())
+                self.sent, self._sent_sequence = self.sent + 1, folded.sequence
+                self._exchange()
+
+    def _awaits_answer(self) -> bool:
+        return self._sent_sequence != self._answered_sequence
 
     def _exchange(self) -> None:
         for answer in map(CollectorMessage.FromString, self._stream.receive()):
             self._answered_sequence, self._folder.schedule.pace = answer.sequence, answer.pace
+            self._waiting_since = time.monotonic()
         self._stream.flush()
 
 
