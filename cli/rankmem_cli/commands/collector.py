@@ -76,7 +76,8 @@ def _prepare_for_a_large_fleet() -> None:
     import uvloop
 
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # each message takes several turns of the loop
-    gc.set_threshold(100_000, 20, 50)  # a full collection walks every rank's history, and stops all else meanwhile
+    # A collection stops all else. Young ones are kept small, and full ones, which walk every rank's history, rare.
+    gc.set_threshold(5_000, 0, 2_000)
     with contextlib.suppress(OSError):  # or on one core, grpcio's threads interrupt analysis for each message
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

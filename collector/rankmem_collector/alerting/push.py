@@ -23,6 +23,7 @@ from rankmem_collector.state.fleet import Fleet
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+POLLED_ALERTS_PER_SECOND = 8000  # so that thousands of firing alerts take under a tenth of a core
 RESENDS_PER_LIFE = 4
 RETRY_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
@@ -72,7 +73,7 @@ class _Peer:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             pushed, resent_at = set(current), time.monotonic() if resend_all else resent_at
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(max(POLL_SECONDS, len(current) / POLLED_ALERTS_PER_SECOND))
 
     async def post(self, outgoing: Sequence[OutgoingAlert]) -> bool:
         now = time.time()

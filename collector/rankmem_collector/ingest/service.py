@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -28,7 +28,7 @@ class IngestService:
     def __init__(self, fleet: Fleet, health: Health, access: AccessControl) -> None:
         self._fleet, self._health, self._access = fleet, health, access
         self._pacer = Pacer(fleet.clock)
-        self._streams: set[Stream] = set()
+        self._streams: WeakKeyDictionary[Job, WeakSet[Stream]] = WeakKeyDictionary()  # that have reported each job
         self._warnings: WeakKeyDictionary[Job, object] = WeakKeyDictionary()  # the last that each job was told
 
     def handlers(self) -> grpc.GenericRpcHandler:
@@ -37,13 +37,11 @@ class IngestService:
     async def _serve(self, requests: AsyncIterator[bytes], context: Any) -> None:
         await self._access.admit(context, Role.AGENT)
         stream = Stream(context, self._fleet)
-        self._streams.add(stream)
         passing_on = asyncio.create_task(stream.pass_on_warnings())
         try:
             with self._health.streams.track_inprogress():
                 await self._read(requests, context, stream)
         finally:
-            self._streams.remove(stream)
             passing_on.cancel()
 
     async def _read(self, requests: AsyncIterator[bytes], context: Any, stream: Stream) -> None:
@@ -85,9 +83,11 @@ class IngestService:
 
     def _spread_warnings(self, source: Stream) -> None:
         for job in source.jobs:
+            streams = self._streams.setdefault(job, WeakSet())
+            streams.add(source)
             identity = warning.identity if (warning := warning_of(job)) else None
             if identity != self._warnings.get(job):
                 self._warnings[job] = identity
-                for stream in self._streams - {source}:
-                    if job in stream.jobs and stream.pace.quiet_seconds:
+                for stream in streams:
+                    if stream is not source and job in stream.jobs and stream.pace.quiet_seconds:
                         stream.warning_changed.set()

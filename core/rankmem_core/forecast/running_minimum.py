@@ -1,12 +1,14 @@
 """The minimum of a series since each past moment: memory that was taken and never freed. Its size is bounded."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+
+from msgspec import Struct
 
 POINT_LIMIT = 48
 
 
-class Moment(NamedTuple):
+# A large fleet holds millions of these. With gc=False they are smaller, and the garbage collector skips them.
+class Moment(Struct, frozen=True, gc=False):
     """When a sample was taken, by the clock and by the rank's counters."""
 
     seconds: float
@@ -16,13 +18,13 @@ class Moment(NamedTuple):
     frees: int | None = None
 
 
-class Point(NamedTuple):
+class Point(Struct, frozen=True, gc=False):
     level_bytes: int
     since: Moment  # the series has not been below this level since
     sample: int  # how many samples came before
 
 
-class _Drop(NamedTuple):
+class _Drop(Struct, frozen=True, gc=False):
     """The series' latest fall."""
 
     from_bytes: int
@@ -65,7 +67,8 @@ class RunningMinimum:
         if points and level_bytes == from_bytes:
             return
         while points and points[-1].level_bytes > level_bytes:
-            _, since, sample = points.pop()
+            fallen = points.pop()
+            since, sample = fallen.since, fallen.sample
         if lasted := self.samples - 1 - sample:
             self._drop = _Drop(from_bytes, lasted, self.samples - 1 + 2 * lasted)
         if not points or points[-1].level_bytes < level_bytes:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
+from msgspec import structs
+
 from rankmem_core.forecast.running_minimum import Moment, Point, RunningMinimum
 
 LEAST_POINTS = 3  # two jumps are two events, not a trend
@@ -137,7 +139,8 @@ def _measure(cause: str, minimum: RunningMinimum, first: int, curve: _Curve, spe
     overdue = max(0.0, curve.end - _position(recent[-1].since) - longest_wait)
     rate = (last.level_bytes - start.level_bytes) / (distance + overdue) * math.sqrt(speed_up or 1)
     lead_in = _position(points[0].since) - curve.positions[0]
-    began = points[0].since._replace(
+    began = structs.replace(
+        points[0].since,
         seconds=points[0].since.seconds - lead_in * seconds_per_position,
         steps=None if now.steps is None else round(curve.positions[0]),
     )
