@@ -53,7 +53,7 @@ ROWS = {
         ("Memory added", f"{ADDED} MiB"),
         ("Threads added", "1"),
         ("GPU bytes added", "0"),
-        ("Longest pause, 7B whole", rf"in a hook {SOME} ms; on its thread [\d.]+ ms"),
+        ("Longest pause, 7B whole", f"in a hook {SOME} ms; on its thread {SOME} ms"),
     ],
     "startup": [
         ("Installed, not attached", f"{ADDED} ms"),
