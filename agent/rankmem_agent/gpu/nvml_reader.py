@@ -1,6 +1,6 @@
 """The child process that reads NVML, because a sick driver can block a call for ever.
 
-For each byte on its standard input it writes one length-prefixed `GPUs` message; `!` asks that nothing
+For each byte on its standard input it writes one length-prefixed `Cards` message; `!` asks that nothing
 cached be used. It exits when NVML cannot start or the driver has been replaced, since only a new process loads the new
 library.
 """
