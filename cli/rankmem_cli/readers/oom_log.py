@@ -24,7 +24,7 @@ _HOST_KILL = re.compile("|".join(wording.pattern for wording in WORDINGS if word
 _RETRY = re.compile("|".join(wording.pattern for wording in WORDINGS if wording.kind == RETRY))
 _END = re.compile(r"butunallocated|intotalbypytorch|bcached\)")
 _EXCEPTION_NAME = re.compile(r"(?:(?:torch\.(?:cuda\.)?)?outofmemory|runtime)error:(?:cuda|hip)?$")
-_BYTES_WANTED = re.compile(r"(?:alloc|allocasync|allocate)(\d{1,20})bytes")
+_BYTES_WANTED = re.compile(r"alloc(?:async|ate|ating)?(\d[\d,]{0,25})bytes")
 _NCCL_PREFIX = re.compile(r":\d{1,8}:\d{1,8} \[(\d{1,3})\] ")
 _RANK_IN_LINE = re.compile(r"(?i)\[rank ?(\d{1,6})\]")
 _SUMMARY_RANK = re.compile(r"rank {0,9}: (\d{1,6}) \(local_rank")
@@ -169,4 +169,4 @@ def _ooms(
 
 def _outside_allocator(message: _Message) -> OomContext:
     wanted = _BYTES_WANTED.search(message.text, 0, 90)
-    return OomContext(source=message.kind, requested_bytes=int(wanted[1]) if wanted else None)
+    return OomContext(source=message.kind, requested_bytes=int(wanted[1].replace(",", "")) if wanted else None)

@@ -50,6 +50,7 @@ def test_every_wording_gives_the_same_figures(answer, text):
     assert (oom["device"], result["cause"], result["needed_bytes"]) == (1, "capacity", 1536 * MIB)
 
 
+CUPY = "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 2,147,483,648 bytes (allocated so far: 512 bytes)."
 OTHER_MESSAGES = [
     (START + ". GPU ", "unknown", 1),
     ("RuntimeError: CUDA out of memory.", "unknown", 1),
@@ -69,6 +70,9 @@ OTHER_MESSAGES = [
     ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", "non_torch", 1),
     ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "non_torch", 1),
     ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "non_torch", 1),
+    ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "non_torch", 1),
+    ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "host_oom", 1),
+    (CUPY, "non_torch", 1),
     ("cuFFT error: CUFFT_ALLOC_FAILED", "non_torch", 1),
     ("HIP error: hipErrorOutOfMemory", "non_torch", 1),
     ("NCCL WARN Cuda failure 2 'out of memory'\nNCCL WARN Failed to CUDA calloc async 608 bytes", "non_torch", 1),
@@ -96,6 +100,10 @@ OTHER_MESSAGES = [
 def test_other_messages(answer, text, cause, messages):
     result = answer(text)
     assert (result["cause"], len(result["ooms"])) == (cause, messages)
+
+
+def test_a_size_with_commas_is_read_whole(answer):
+    assert answer(CUPY)["ooms"][0]["requested_bytes"] == 2 << 30
 
 
 @pytest.mark.parametrize("wording", WORDINGS, ids=lambda wording: wording.pattern)
