@@ -4,7 +4,6 @@ Each log is written to a temporary folder and deleted.
 """
 
 import json
-import os
 import subprocess
 import tempfile
 import time
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.table import Row, spread
-from support.host import RANKMEM
+from support.host import PYTHON, RANKMEM
 
 OOM = (
     "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 3 has a total capacity of "
@@ -28,6 +27,9 @@ FILLERS = {
     "progress bars": "".join(f"\r 45%|████▌     | {step}/9000 [01:02<01:15, 6.1it/s]" for step in range(9000)),
     "only OOM messages": OOM * 1000,
 }
+# A child's peak starts at its parent's, so a small process stands between.
+PEAK_OF_CHILD = """import os, sys
+print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss, file=sys.stderr)"""
 
 
 def write_log(path: Path, filler: bytes, size_bytes: int) -> None:
@@ -40,10 +42,10 @@ def write_log(path: Path, filler: bytes, size_bytes: int) -> None:
 def _explain(path: Path) -> tuple[float, int]:
     """Its seconds, and its peak bytes."""
     started = time.monotonic()
-    with subprocess.Popen([RANKMEM, "explain", "--json", path], stdout=subprocess.PIPE) as process:
-        assert json.load(process.stdout)["ooms"], "it did not find the OOM"
-        usage = os.wait4(process.pid, 0)[2]
-    return time.monotonic() - started, usage.ru_maxrss * 1024
+    command = [PYTHON, "-S", "-c", PEAK_OF_CHILD, RANKMEM, "explain", "--json", path]
+    result = subprocess.run(command, capture_output=True, check=True)
+    assert json.loads(result.stdout)["ooms"], "it did not find the OOM"
+    return time.monotonic() - started, int(result.stderr) * 1024
 
 
 def measure(quick: bool) -> Iterator[Row]:
